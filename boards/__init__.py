@@ -1,0 +1,1 @@
+"""Data files: one folder a board, with its presets."""

@@ -1,0 +1,1 @@
+"""Facts that hardware and software share. Needs only numpy and the standard library."""

@@ -1,0 +1,64 @@
+"""Presets and config files."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from .config import Config, config_from_dict
+from .errors import GemmateError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+DEFAULT_PRESET = "ultra96"
+_MAX_FILE_BYTES = 1 << 16
+
+
+def preset_files() -> dict[str, Path]:
+    """Each preset's name and file."""
+    boards = Path(str(files("gemmate_boards")))
+    return {path.stem: path for path in sorted(boards.glob("*/presets/*.toml"))}
+
+
+def read_config(source: str | os.PathLike[str]) -> Config:
+    """A preset, or a user's file laid over its base."""
+    presets = preset_files()
+    try:
+        if isinstance(source, str) and source in presets:
+            return config_from_dict(_with_base(_read(presets[source]), presets))
+        if not os.path.exists(source):
+            raise GemmateError(f"neither a file nor a preset ({', '.join(presets)})")
+        values = {"base": DEFAULT_PRESET, **_read(Path(source))}
+        return config_from_dict(_with_base(values, presets))
+    except GemmateError as error:
+        raise GemmateError(f"config {os.fspath(source)}: {error}") from None
+
+
+def _with_base(values: dict[str, Any], presets: dict[str, Path]) -> dict[str, Any]:
+    if "base" not in values:
+        return values
+    base = values.pop("base")
+    if not isinstance(base, str) or base not in presets:
+        raise GemmateError(f"base = {base!r}: must be one of {', '.join(presets)}")
+    return _with_base(_read(presets[base]), presets) | values
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise GemmateError(f"larger than {_MAX_FILE_BYTES >> 10} KiB")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise GemmateError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise GemmateError("not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise GemmateError(f"not valid TOML: {error}") from None

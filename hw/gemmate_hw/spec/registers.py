@@ -1,0 +1,130 @@
+"""The control port's registers, and the causes of a fault."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+from .bitfields import WORD_BYTES, Field, Format
+from .geometry import PORT_STAGES, QUEUES, Stage
+
+CONTROL_ADDRESS_BITS = 12
+MAGIC = int.from_bytes(b"GMMT", "big")
+JOB_QUEUE_DEPTH = 8
+MARK_DEPTH = 512
+
+
+class Cause(IntEnum):
+    """Why a job stopped."""
+
+    NONE = 0
+    DESCRIPTOR = 1
+    FINGERPRINT = 2
+    ILLEGAL = 3
+    TOKEN = 4
+    REGION = 5
+    BUFFER = 6
+    SLVERR = 7
+    DECERR = 8
+    ABORT = 9
+
+
+CAUSES = {
+    Cause.NONE: "no fault",
+    Cause.DESCRIPTOR: "the job descriptor has a wrong version, or a misaligned or too high address",
+    Cause.FINGERPRINT: "the job was built for other hardware",
+    Cause.ILLEGAL: "an illegal instruction",
+    Cause.TOKEN: "a token that can never be met",
+    Cause.REGION: "a transfer outside its region",
+    Cause.BUFFER: "a transfer outside its buffer",
+    Cause.SLVERR: "the memory answered SLVERR",
+    Cause.DECERR: "the memory answered DECERR",
+    Cause.ABORT: "the host aborted the job",
+}
+
+STATUS = Format(
+    (
+        Field("busy", 1, "A job is running or queued", bool),
+        Field("full", 1, "The job queue is full", bool),
+        Field("fault", 1, "A job stopped on a fault; no other starts until it is cleared", bool),
+    )
+)
+COMMAND = Format(
+    (
+        Field("abort", 1, "Stop the running job once its open bursts have ended", bool),
+        Field("clear", 1, "Clear the fault", bool),
+    )
+)
+IRQ = Format((Field("done", 1, "A job has ended, well or not", bool),))
+FAULT = Format(
+    (
+        Field("cause", 8, "What happened", Cause),
+        Field("stage", 8, "Where", Stage),
+    )
+)
+
+
+class Access(Enum):
+    READ = "read"
+    WRITE = "write"
+    BOTH = "read, write"
+
+
+@dataclass(frozen=True)
+class Register:
+    """32 bits at ``offset`` bytes."""
+
+    name: str
+    offset: int
+    access: Access
+    doc: str
+    format: Format | None = None
+
+
+def _counters() -> dict[str, str]:
+    counters = {}
+    for stage in Stage:
+        name = stage.name.lower()
+        held = "for room in a queue" if stage is Stage.FETCH else "idle, for a token"
+        counters[f"{name}_busy_cycles"] = f"Cycles in which {name} had work in hand"
+        counters[f"{name}_stall_cycles"] = f"Cycles in which {name} waited {held}"
+    for port in range(max(PORT_STAGES)):
+        counters[f"port{port}_read_bytes"] = f"Bytes in the beats that port {port} read"
+        counters[f"port{port}_write_bytes"] = f"Bytes in the beats that port {port} wrote"
+    return counters
+
+
+COUNTERS = _counters()
+"""Registers that start from 0 with each job, and wrap at 32 bits."""
+
+
+def _registers() -> dict[str, Register]:
+    read, write, both = Access.READ, Access.WRITE, Access.BOTH
+    rows: list[tuple[str, Access, str, Format | None]] = [
+        ("magic", read, f"0x{MAGIC:08X}", None),
+        ("fingerprint", read, "Identifies the config and the encoding", None),
+        ("status", read, "State of the job queue", STATUS),
+        ("command", write, "Write a 1 to act", COMMAND),
+        ("job", write, "Queue the descriptor at this address; SLVERR if the queue is full", None),
+        ("jobs_queued", read, "Jobs accepted since reset", None),
+        ("jobs_ended", read, "Jobs ended since reset, in order, well or not", None),
+        ("irq_enable", both, "Events that drive `interrupt` high", IRQ),
+        ("irq_status", both, "Events that have happened; write a 1 to clear", IRQ),
+        ("fault", read, "The fault that has not been cleared", FAULT),
+        ("fault_index", read, "Its instruction, counted in that queue (fetch: the stream)", None),
+        ("cycles_low", read, "Cycles of the latest job, from its start to its end", None),
+        ("cycles_high", read, "The upper half of that", None),
+        ("marks", read, f"Marks of the latest job not yet read; {MARK_DEPTH} are kept", None),
+        ("mark", read, "Takes the oldest mark: `cycles_low` when its store retired", None),
+    ]
+    for queue in QUEUES:
+        name = queue.name.lower()
+        rows.append((f"{name}_retired", read, f"Instructions that {name} has retired so far", None))
+    rows += [(name, read, doc, None) for name, doc in COUNTERS.items()]
+    return {
+        name: Register(name, index * WORD_BYTES, access, doc, layout)
+        for index, (name, access, doc, layout) in enumerate(rows)
+    }
+
+
+REGISTERS = _registers()

@@ -1,0 +1,61 @@
+"""Installing a tool from conda-forge into the cache, with no conda and no root."""
+
+from __future__ import annotations
+
+import asyncio
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import rattler
+
+from gemmate_hw.spec.errors import GemmateError
+
+from .cache import CACHE_VARIABLE, ensure
+from .programs import Installation, Tool, locate, require
+
+# A second Python would shadow ours on PATH. Graphviz, with all of GTK, only draws schematics.
+_LEFT_OUT = {"python", "graphviz"}
+
+
+def install(tool: Tool) -> Installation:
+    """Install a tool, unless there is a new enough copy already."""
+    if installation := locate(tool):
+        return installation
+    if any(character.isspace() for character in str(tool.prefix)):
+        raise GemmateError(
+            f"cannot install {tool.name} in {tool.prefix}: its makefiles fail on a path with a "
+            f"space; set {CACHE_VARIABLE} to another folder"
+        )
+    ensure(tool.prefix, lambda folder: asyncio.run(_download(tool, folder)))
+    return require(tool)
+
+
+async def _download(tool: Tool, folder: Path) -> None:
+    try:
+        with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as downloads:
+            records = await rattler.solve(
+                ["conda-forge"],
+                [f"{tool.name}={tool.pinned_version}"],
+                gateway=rattler.Gateway(cache_dir=Path(downloads, "index")),
+                virtual_packages=rattler.VirtualPackage.detect(),
+            )
+            await rattler.install(
+                _needed(tool.name, records),
+                target_prefix=folder,
+                alternative_target_prefix=tool.prefix,
+                cache_dir=Path(downloads, "packages"),
+            )
+    except Exception as error:  # Rattler's exceptions share no other base.
+        reason = " ".join(str(error).split())
+        raise GemmateError(f"could not install {tool.name} from conda-forge: {reason}") from error
+
+
+def _needed(name: str, records: list[rattler.RepoDataRecord]) -> list[rattler.RepoDataRecord]:
+    """A package and what it depends on, short of those that are left out."""
+    unused = {record.name.normalized: record for record in records}
+    needed = [unused.pop(name)]
+    for record in needed:
+        for dependency in (spec.split()[0] for spec in record.depends):
+            if dependency in unused and dependency not in _LEFT_OUT:
+                needed.append(unused.pop(dependency))
+    return needed

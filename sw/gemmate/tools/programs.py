@@ -1,0 +1,120 @@
+"""Finding and running Verilator and Yosys."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmate_hw.spec.errors import GemmateError
+
+from .cache import cache_folder
+
+_MAX_REASON_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A program that Gemmate needs. ``name`` is its command, and its conda-forge package."""
+
+    name: str
+    least_version: str
+    pinned_version: str
+    setup_command: str
+
+    @property
+    def prefix(self) -> Path:
+        """Where ``gemmate setup`` puts it."""
+        return cache_folder() / "tools" / f"{self.name}-{self.pinned_version}"
+
+
+VERILATOR = Tool("verilator", "5.036", "5.052", "gemmate setup")
+YOSYS = Tool("yosys", "0.69", "0.69", "gemmate setup --synth")
+
+
+@dataclass(frozen=True)
+class Installation:
+    """A copy of a tool that is new enough."""
+
+    executable: Path
+    version: str
+
+    def environment(self) -> dict[str, str]:
+        """The variables to run it with, for this module or for another driver such as cocotb."""
+        environment = dict(os.environ)
+        folders = os.get_exec_path()
+        if self.executable.is_relative_to(cache_folder()):
+            folders.insert(0, str(self.executable.parent))  # Its compiler, make and perl.
+            environment.pop("VERILATOR_ROOT", None)  # That would select another copy.
+        folders.append(str(Path(sys.executable).parent))  # Verilator's makefiles call python3.
+        environment["PATH"] = os.pathsep.join(folders)
+        for name in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL"):  # An outer make's options are its own.
+            environment.pop(name, None)
+        return environment
+
+    def run(self, arguments: Sequence[str | Path], *, folder: Path) -> str:
+        """Run it in ``folder`` and return what it printed. Nothing that it starts outlives this."""
+        with subprocess.Popen(
+            [self.executable, *arguments],
+            cwd=folder,
+            env=self.environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            try:
+                output, _ = process.communicate()
+            except BaseException:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode:
+            raise GemmateError(
+                f"{self.executable.name} failed with status {process.returncode}: {_reason(output)}"
+            )
+        return output
+
+
+def locate(tool: Tool) -> Installation | None:
+    """The copy on PATH if it is new enough, or else the one in the cache, if any."""
+    if on_path := shutil.which(tool.name):
+        printed = subprocess.run(
+            [on_path, "--version"], capture_output=True, text=True, errors="replace", check=False
+        )
+        version = re.search(r"\d+\.\d+", printed.stdout)
+        if version and _numbers(version[0]) >= _numbers(tool.least_version):
+            return Installation(Path(on_path).absolute(), version[0])
+    if tool.prefix.is_dir():
+        return Installation(tool.prefix / "bin" / tool.name, tool.pinned_version)
+    return None
+
+
+def require(tool: Tool) -> Installation:
+    """Like :func:`locate`, but a missing tool is an error that says how to get it."""
+    if installation := locate(tool):
+        return installation
+    raise GemmateError(
+        f"{tool.name} {tool.least_version} or later is neither on PATH nor in {cache_folder()}; "
+        f"run `{tool.setup_command}`"
+    )
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def _reason(output: str) -> str:
+    """The line of a failed run's output that best explains it."""
+    lines = output.strip().splitlines() or ["it printed nothing"]
+    errors = (line for line in lines if re.search(r"error\b|%Warning|No such file", line, re.I))
+    return next(errors, lines[-1]).strip()[:_MAX_REASON_CHARACTERS]

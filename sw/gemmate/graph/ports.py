@@ -1,0 +1,142 @@
+"""A model's inputs and outputs, and how the host converts them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gemmate_hw.spec.arithmetic import Array, signed_range
+from gemmate_hw.spec.errors import GemmateError
+
+INT8_MIN, INT8_MAX = signed_range(8)
+UINT8_OFFSET = 128
+"""Subtracted from uint8 values and zero points to make them int8."""
+
+_MAX_RANK = 32
+_INTEGER_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
+_CONVERTED_TYPES = ("float32", "int8", "uint8")
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output: its ``name``, ``shape`` and ``dtype`` as the source declares them.
+
+    With ``converted``, the device holds int8 [N, H, W, C], and the declared array holds the same
+    values in NCHW order: as float32 (by ``scale`` and the int8 ``zero_point``), uint8 or int8.
+    Without it, the device holds the declared array as it is.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    device_shape: tuple[int, ...]
+    converted: bool = False
+    scale: float = 1.0
+    zero_point: int = 0
+
+    @staticmethod
+    def plain(name: str, shape: Iterable[int], dtype: Any) -> Port:
+        """A port that the host does not convert."""
+        sizes = tuple(int(size) for size in shape)
+        return Port(name, sizes, np.dtype(dtype), sizes)
+
+    @property
+    def device_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int8) if self.converted else self.dtype
+
+    def to_device(self, array: Any) -> Array:
+        """Check a user's array, and convert it to what the device reads."""
+        try:
+            values: Array = np.asarray(array)
+        except ValueError as error:
+            raise GemmateError(f"input {self.name!r} is not an array: {error}") from None
+        if values.shape != self.shape:
+            raise GemmateError(
+                f"input {self.name!r} has shape {list(values.shape)}; expected {list(self.shape)}"
+            )
+        if values.dtype.name != self.dtype.name:
+            raise GemmateError(
+                f"input {self.name!r} has type {values.dtype.name}; expected {self.dtype.name}"
+            )
+        if not self.converted:
+            return np.array(values, self.dtype, order="C")
+        if self.dtype.kind == "f":
+            if (nan := np.isnan(values)).any():
+                raise GemmateError(f"input {self.name!r} has NaN at {np.argwhere(nan)[0].tolist()}")
+            with np.errstate(over="ignore"):
+                steps = np.rint(values / np.float32(self.scale))
+            values = np.clip(steps + self.zero_point, INT8_MIN, INT8_MAX)
+        elif self.dtype.kind == "u":
+            values = values.astype(np.int16) - UINT8_OFFSET
+        n, h, w, c = self.device_shape
+        return values.reshape(n, c, h, w).transpose(0, 2, 3, 1).astype(np.int8, order="C")
+
+    def from_device(self, array: Array) -> Array:
+        """Convert what the device wrote to a new array of the declared shape and type."""
+        values = array.reshape(self.device_shape)
+        if self.converted:
+            values = values.transpose(0, 3, 1, 2)
+            if self.dtype.kind == "f":
+                values = (values.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+            elif self.dtype.kind == "u":
+                values = values.astype(np.int16) + UINT8_OFFSET
+        return values.astype(self.dtype, order="C").reshape(self.shape)
+
+
+def inputs_to_device(ports: Mapping[str, Port], inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """Check that ``inputs`` has exactly the names of ``ports``, and convert each array."""
+    if not isinstance(inputs, Mapping):
+        raise GemmateError(
+            f"inputs are a {type(inputs).__name__}; expected a dict with the keys {list(ports)}"
+        )
+    if set(inputs) != set(ports):
+        raise GemmateError(f"got the inputs {list(inputs)}; expected {list(ports)}")
+    return {name: port.to_device(inputs[name]) for name, port in ports.items()}
+
+
+def port_to_dict(port: Port) -> dict[str, Any]:
+    """Every field, ready for JSON."""
+    return vars(port) | {
+        "shape": list(port.shape),
+        "dtype": port.dtype.name,
+        "device_shape": list(port.device_shape),
+    }
+
+
+def port_from_dict(values: Any) -> Port:
+    """The inverse of :func:`port_to_dict`. It trusts nothing in ``values``."""
+    try:
+        port = Port(**values)
+    except TypeError:
+        raise GemmateError(f"not a port: {values!r:.200}") from None
+    converted, scale, zero_point = port.converted, port.scale, port.zero_point
+    float32 = np.finfo(np.float32)
+    rules = {
+        "name": isinstance(port.name, str),
+        "shape": _is_shape(port.shape),
+        "converted": isinstance(converted, bool),
+        "dtype": values["dtype"] in (_CONVERTED_TYPES if converted else _INTEGER_TYPES),
+        "scale": type(scale) is float and 0 < scale <= float(float32.max),
+        "zero_point": type(zero_point) is int and INT8_MIN <= zero_point <= INT8_MAX,
+        "device_shape": _is_shape(port.shape)
+        and _is_shape(port.device_shape)
+        and math.prod(port.device_shape) == math.prod(port.shape)
+        and (len(port.device_shape) == 4 if converted else port.device_shape == port.shape),
+    }
+    for key, valid in rules.items():
+        if not valid:
+            raise GemmateError(f"port {port.name!r:.200}: bad {key} {values[key]!r:.200}")
+    shape, device_shape = tuple(port.shape), tuple(port.device_shape)
+    return Port(port.name, shape, np.dtype(port.dtype), device_shape, converted, scale, zero_point)
+
+
+def _is_shape(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and len(value) <= _MAX_RANK
+        and all(type(size) is int and size > 0 for size in value)
+    )

@@ -1,0 +1,179 @@
+"""What a valid graph keeps to, and the limits on its size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gemmate_hw.spec import arithmetic
+from gemmate_hw.spec.arithmetic import Array, Reduce, signed_range
+from gemmate_hw.spec.errors import GemmateError
+
+from .model import (
+    Add,
+    Conv,
+    Graph,
+    Node,
+    Pair,
+    Pool,
+    Requantize,
+    Reshape,
+    Shape,
+    Transpose,
+    conv_macs,
+    window_positions,
+)
+from .ports import INT8_MAX, INT8_MIN
+
+MAX_TENSOR_ITEMS = 1 << 28
+MAX_WINDOW = 1 << 16
+"""The greatest kernel size, stride, dilation or pad."""
+INT32_MIN, INT32_MAX = signed_range(32)
+
+_ADD_OFFSET_BITS = 40
+
+
+def check_size(what: str, shape: Sequence[int]) -> None:
+    """Refuse a tensor that is empty or too large."""
+    if min(shape, default=1) < 1:
+        raise GemmateError(f"{what} has shape {list(shape)}; every size must be at least 1")
+    if math.prod(shape) > MAX_TENSOR_ITEMS:
+        raise GemmateError(
+            f"{what} has shape {list(shape)}; the limit is {MAX_TENSOR_ITEMS:,} elements"
+        )
+
+
+def check_range(what: str, values: int | Sequence[int] | Array, low: int, high: int) -> None:
+    """Refuse a value, or the first of several, that lies outside ``low`` to ``high``."""
+    items = np.ravel(values)
+    outside = items[(items < low) | (items > high)]
+    if outside.size:
+        raise GemmateError(f"{what} = {outside[0]}: must be from {low:,} to {high:,}")
+
+
+def sum_bounds(weights: Array, weight_zero_points: Array, zero_point: int) -> Array:
+    """For each output channel, the greatest size that any input can give its sum."""
+    centred = weights.reshape(len(weights), -1).astype(np.int16)
+    centred -= weight_zero_points[:, None]
+    total = centred.sum(1, dtype=np.int64)
+    positive = np.maximum(centred, 0, out=centred).sum(1, dtype=np.int64)
+    negative = positive - total
+    above, below = INT8_MAX - zero_point, zero_point - INT8_MIN
+    bounds: Array = np.maximum(
+        positive * above + negative * below, positive * below + negative * above
+    )
+    return bounds
+
+
+def check_graph(graph: Graph) -> None:
+    """Refuse a graph that breaks any promise of ``model``."""
+    for name, shape in graph.tensors.items():
+        check_size(f"tensor {name!r}", shape)
+    for name, port in (*graph.inputs.items(), *graph.outputs.items()):
+        if not port.converted or (port.name, port.device_shape) != (name, graph.tensors.get(name)):
+            raise GemmateError(f"port {name!r} does not match its tensor")
+    ready = set(graph.inputs)
+    for node in graph.nodes:
+        try:
+            if not ready.issuperset(node.inputs):
+                raise GemmateError(f"reads {list(node.inputs)} before they are written")
+            if node.output in ready or node.output not in graph.tensors:
+                raise GemmateError(f"writes {node.output!r}, which is not a new tensor")
+            if isinstance(node, Reshape) and node.output in graph.outputs:
+                raise GemmateError("a Reshape cannot write an output")
+            check_node(node, graph.tensors)
+        except GemmateError as error:
+            raise GemmateError(f"node {node.name!r}: {error}") from None
+        ready.add(node.output)
+    if unwritten := (graph.tensors.keys() - ready) | (graph.inputs.keys() & graph.outputs.keys()):
+        raise GemmateError(f"no node writes {sorted(unwritten)}")
+
+
+def check_node(node: Node, tensors: Mapping[str, Shape]) -> None:
+    """Refuse a node whose shapes disagree, or whose constants the hardware cannot hold."""
+    source, result = tensors[node.inputs[0]], tensors[node.output]
+    _expect("macs", node.macs, conv_macs(result, node.weights) if isinstance(node, Conv) else 0)
+    match node:
+        case Conv():
+            _check_conv(node, source, result)
+        case Pool():
+            _check_pool(node, source, result)
+        case Add():
+            _expect("the pair of input shapes", (source, tensors[node.b]), (result, result))
+            factors = (node.a_factor, node.b_factor)
+            check_range("factor", factors, *signed_range(arithmetic.ADD_FACTOR_BITS))
+            check_range("offset", node.offset, *signed_range(_ADD_OFFSET_BITS))
+            check_range("shift", node.shift, 0, (1 << arithmetic.ADD_SHIFT_BITS) - 1)
+            _check_clamp(node.low, node.high)
+        case Reshape() | Transpose():
+            _expect("the output's size", math.prod(result), math.prod(source))
+            if isinstance(node, Transpose):
+                view = (node.batch, node.rows, node.columns)
+                check_size("the view", view)
+                _expect("the view's size", math.prod(view), math.prod(source))
+
+
+def _check_conv(node: Conv, source: Shape, result: Shape) -> None:
+    _expect("the weights' rank", node.weights.ndim, 4)
+    _check_array("weights", node.weights, "int8", (result[3], *node.kernel, source[3]))
+    _check_array("weight_zero_points", node.weight_zero_points, "int8", (result[3],))
+    _expect("the output's shape", result[:3], (source[0], *_positions(node, source)))
+    _check_requantize(node.requantize, result[3])
+    _check_sum(int(sum_bounds(node.weights, node.weight_zero_points, node.zero_point).max()))
+
+
+def _check_pool(node: Pool, source: Shape, result: Shape) -> None:
+    _expect("the output's shape", result, (source[0], *_positions(node, source), source[3]))
+    for axis in range(2):
+        starts = np.arange(result[axis + 1]) * node.strides[axis] - node.pads[axis]
+        skipped = np.maximum(-(starts // node.dilations[axis]), 0)
+        first_pixels = starts + skipped * node.dilations[axis]
+        if (skipped >= node.kernel[axis]).any() or (first_pixels >= source[axis + 1]).any():
+            raise GemmateError(f"pads = {list(node.pads)}: a window lies wholly in the padding")
+    if node.requantize is None or node.reduce is not Reduce.SUM:
+        _expect("reduce", node.reduce.name, Reduce.MAX.name)
+    else:
+        largest = max(INT8_MAX - node.zero_point, node.zero_point - INT8_MIN)
+        _check_sum(math.prod(node.kernel) * largest)
+    if node.requantize is None:
+        _expect("zero_point", node.zero_point, 0)
+    else:
+        _check_requantize(node.requantize, 1)
+
+
+def _positions(node: Conv | Pool, source: Shape) -> Pair:
+    check_range("zero_point", node.zero_point, INT8_MIN, INT8_MAX)
+    for key in ("kernel", "strides", "dilations"):
+        check_range(key, getattr(node, key), 1, MAX_WINDOW)
+    check_range("pads", node.pads, 0, MAX_WINDOW)
+    return window_positions(source[1:3], node.kernel, node.strides, node.dilations, node.pads)
+
+
+def _check_requantize(how: Requantize, channels: int) -> None:
+    for key in ("bias", "multiplier", "shift"):
+        _check_array(key, getattr(how, key), "int32", (channels,))
+    check_range("multiplier", how.multiplier, 0, (1 << arithmetic.MULTIPLIER_BITS) - 1)
+    check_range("shift", how.shift, 0, (1 << arithmetic.SHIFT_BITS) - 1)
+    check_range("zero_point", how.zero_point, INT8_MIN, INT8_MAX)
+    _check_clamp(how.low, how.high)
+
+
+def _check_clamp(low: int, high: int) -> None:
+    check_range("low", low, INT8_MIN, INT8_MAX)
+    check_range("high", high, low, INT8_MAX)
+
+
+def _check_sum(bound: int) -> None:
+    if bound > INT32_MAX:
+        raise GemmateError(f"a sum could reach {bound:,}; 32 bits hold {INT32_MAX:,}")
+
+
+def _check_array(what: str, array: Array, dtype: str, shape: tuple[int, ...]) -> None:
+    _expect(f"the type and shape of {what}", (array.dtype.name, array.shape), (dtype, shape))
+
+
+def _expect(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise GemmateError(f"{what} is {found}; expected {expected}")

@@ -1,0 +1,111 @@
+"""A graph as JSON and arrays, for the ``.gmx`` file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.errors import GemmateError
+
+from .model import Graph, Node, Shape
+from .ports import Port, port_from_dict, port_to_dict
+from .rules import check_graph
+
+_KINDS = {kind.__name__: kind for kind in get_args(Node)}
+
+
+def graph_to_dict(graph: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The graph's description, and the arrays that it names. Their names suit files."""
+    arrays: dict[str, Array] = {}
+    description = {
+        "inputs": [port_to_dict(port) for port in graph.inputs.values()],
+        "outputs": [port_to_dict(port) for port in graph.outputs.values()],
+        "tensors": {name: list(shape) for name, shape in graph.tensors.items()},
+        "nodes": [{"kind": type(node).__name__, **_encode(node, arrays)} for node in graph.nodes],
+    }
+    return description, arrays
+
+
+def graph_from_dict(description: Any, arrays: Mapping[str, Array]) -> Graph:
+    """The inverse of :func:`graph_to_dict`. It refuses anything but a valid graph."""
+    try:
+        parts = _typed("the description", description, dict)
+        tensors = _typed("tensors", parts.get("tensors"), dict)
+        graph = Graph(
+            _ports(_typed("inputs", parts.get("inputs"), list)),
+            _ports(_typed("outputs", parts.get("outputs"), list)),
+            {name: _decode(repr(name), shape, Shape, arrays) for name, shape in tensors.items()},
+            tuple(_node(node, arrays) for node in _typed("nodes", parts.get("nodes"), list)),
+        )
+        check_graph(graph)
+    except GemmateError as error:
+        raise GemmateError(f"invalid graph: {error}") from None
+    return graph
+
+
+def _encode(value: Any, arrays: dict[str, Array]) -> Any:
+    if isinstance(value, np.ndarray):
+        name = f"array{len(arrays)}"
+        arrays[name] = value
+        return name
+    if is_dataclass(value):
+        return {key.name: _encode(getattr(value, key.name), arrays) for key in fields(value)}
+    if isinstance(value, Enum):
+        return value.name
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _ports(items: list[Any]) -> dict[str, Port]:
+    return {port.name: port for port in map(port_from_dict, items)}
+
+
+def _node(value: Any, arrays: Mapping[str, Array]) -> Node:
+    values = dict(_typed("a node", value, dict))
+    kind = _lookup("kind", values.pop("kind", None), _KINDS)
+    node: Node = _decode(f"node {values.get('name')!r:.200}", values, kind, arrays)
+    return node
+
+
+def _decode(what: str, value: Any, kind: Any, arrays: Mapping[str, Array]) -> Any:
+    """Read ``value`` as the annotation ``kind``."""
+    members = get_args(kind)
+    if kind is np.ndarray:
+        return _lookup(what, value, arrays)
+    if get_origin(kind) is tuple:
+        if len(_typed(what, value, list)) != len(members):
+            raise GemmateError(f"{what} has {len(value)} items; expected {len(members)}")
+        return tuple(_typed(what, item, int) for item in value)
+    if type(None) in members:
+        return None if value is None else _decode(what, value, members[0], arrays)
+    if issubclass(kind, Enum):
+        return _lookup(what, value, kind.__members__)
+    if kind in (int, str):
+        return _typed(what, value, kind)
+    hints = _hints(kind)
+    if odd := _typed(what, value, dict).keys() ^ hints.keys():
+        raise GemmateError(f"{what} has missing or unknown keys: {sorted(odd)!r:.200}")
+    return kind(**{key: _decode(f"{what}: {key}", value[key], hints[key], arrays) for key in hints})
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    # numpy 1.21 cannot subscript ndarray at run time.
+    return get_type_hints(kind, localns={"Array": np.ndarray})
+
+
+def _lookup(what: str, key: Any, table: Mapping[str, Any]) -> Any:
+    if _typed(what, key, str) not in table:
+        raise GemmateError(f"{what} = {key!r:.200} is unknown")
+    return table[key]
+
+
+def _typed(what: str, value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise GemmateError(f"{what} = {value!r:.200}: expected {kind.__name__}")
+    return value

@@ -1,0 +1,91 @@
+"""A program's place in a flat DRAM: the descriptor, the code, then each region."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemmate.program.program import CONSTANTS_REGION, Program, image_of
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.geometry import ADDRESS_BITS
+from gemmate_hw.spec.job import DESCRIPTOR_BYTES, JOB_ALIGN_BYTES, pack_descriptor
+
+
+class Layout:
+    """Addresses for one job, from ``base`` up. Element 0 of a DRAM array lies at ``base``.
+
+    ``notify`` is the job's closing write, as (address, value).
+    """
+
+    def __init__(
+        self, program: Program, base: int = 0, *, notify: tuple[int, int] | None = None
+    ) -> None:
+        if base % JOB_ALIGN_BYTES:
+            raise GemmateError(f"base = {base:#x}: must be a multiple of {JOB_ALIGN_BYTES}")
+        self._image = image = image_of(program)
+        addresses = [base]
+        for size in (DESCRIPTOR_BYTES, len(image.code), *(r.size_bytes for r in image.regions)):
+            addresses.append(addresses[-1] + size + -size % JOB_ALIGN_BYTES)
+        self.base = base
+        self.descriptor_address, self.code_address, *self.region_addresses, end = addresses
+        self.size_bytes = end - base
+        if end > 1 << ADDRESS_BITS:
+            raise GemmateError(
+                f"the program needs {self.size_bytes} bytes of DRAM; "
+                f"{(1 << ADDRESS_BITS) - base} can be addressed"
+            )
+        self._placed = list(zip(self.region_addresses, image.regions, strict=True))
+        self.descriptor = pack_descriptor(
+            fingerprint=image.fingerprint,
+            code_address=self.code_address,
+            code_bytes=len(image.code),
+            regions=[(address, region.size_bytes) for address, region in self._placed],
+            notify=notify,
+        )
+
+    def dram(self, inputs: Mapping[str, Array]) -> Array:
+        """A new uint8 DRAM that holds the job and its inputs, and is zero elsewhere."""
+        dram = np.zeros(self.size_bytes, np.uint8)
+        self.write_program(dram)
+        self.write_inputs(dram, inputs)
+        return dram
+
+    def write_program(self, dram: Array) -> None:
+        """Write what stays the same from run to run."""
+        self._write(dram, self.descriptor_address, self.descriptor)
+        self._write(dram, self.code_address, self._image.code)
+        self._write(dram, self.region_addresses[CONSTANTS_REGION], self._image.constants)
+
+    def write_inputs(self, dram: Array, inputs: Mapping[str, Array]) -> None:
+        """Write each input, which must have the device's shape and type."""
+        names = list(self._image.ports("input"))
+        if set(inputs) != set(names):
+            raise GemmateError(f"got the inputs {list(inputs)}; the program takes {names}")
+        for address, region in self._placed:
+            if region.port and region.kind == "input":
+                array = inputs[region.port.name]
+                dtype, shape = np.dtype(region.port.device_dtype), region.port.device_shape
+                if (array.dtype, array.shape) != (dtype, shape):
+                    raise GemmateError(
+                        f"{region.label} is {array.dtype} {array.shape}; must be {dtype} {shape}"
+                    )
+                self._write(dram, address, array.tobytes())
+
+    def read_outputs(self, dram: Array) -> dict[str, Array]:
+        """A copy of each output, in the device's shape and type."""
+        return {
+            region.port.name: self._span(dram, address, region.size_bytes)
+            .copy()
+            .view(region.port.device_dtype)
+            .reshape(region.port.device_shape)
+            for address, region in self._placed
+            if region.port and region.kind == "output"
+        }
+
+    def _write(self, dram: Array, address: int, data: bytes) -> None:
+        self._span(dram, address, len(data))[:] = np.frombuffer(data, np.uint8)
+
+    def _span(self, dram: Array, address: int, size_bytes: int) -> Array:
+        return dram[address - self.base : address - self.base + size_bytes]

@@ -1,0 +1,128 @@
+"""A finished program: its code, its constants and how to call it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.encoding import encoding_of
+from gemmate_hw.spec.isa import Instruction
+
+if TYPE_CHECKING:
+    from gemmate.graph.model import Graph
+    from gemmate.graph.ports import Port
+
+CONSTANTS_REGION = 0
+SCRATCH_REGION = 1
+FIRST_PORT_REGION = 2
+MAX_REGION_BYTES = 1 << 31
+
+
+@dataclass(frozen=True)
+class Region:
+    """A numbered range of DRAM. ``port`` is the input or output that it holds, if any."""
+
+    kind: Literal["constants", "scratch", "input", "output"]
+    size_bytes: int
+    port: Port | None = None
+
+    @staticmethod
+    def of_port(kind: Literal["input", "output"], port: Port) -> Region:
+        itemsize = np.dtype(port.device_dtype).itemsize
+        return Region(kind, math.prod(port.device_shape) * itemsize, port)
+
+    @property
+    def writable(self) -> bool:
+        return self.kind in ("scratch", "output")
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.port.name!r}" if self.port else self.kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """Tasks ``start`` up to ``stop``. A *task* is any instruction but a token."""
+
+    name: str
+    kind: str
+    macs: int
+    plan: str
+    marks: int
+    """1 if the layer's last store is marked; 0 if it has no store."""
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Image:
+    """Everything that a program holds."""
+
+    config: Config
+    fingerprint: int
+    code: bytes
+    constants: bytes
+    constant_spans: tuple[tuple[int, int], ...]
+    """The offset and size of each array in ``constants``."""
+    regions: tuple[Region, ...]
+    layers: tuple[Layer, ...]
+    notes: tuple[str, ...]
+    """For each task, the names of its operands."""
+    graph: Graph | None
+    """What it was compiled from; ``None`` for a hand-written stream."""
+
+    @cached_property
+    def instructions(self) -> list[Instruction]:
+        return encoding_of(self.config).decode(self.code)
+
+    def ports(self, kind: Literal["input", "output"]) -> dict[str, Port]:
+        return {r.port.name: r.port for r in self.regions if r.port and r.kind == kind}
+
+
+class Program:
+    """A job for one config. It comes from ``compile``, ``load`` or ``Assembler.build``."""
+
+    def __init__(self, image: Image) -> None:
+        self._image = image
+
+    @property
+    def config(self) -> Config:
+        """The accelerator that it was built for."""
+        return self._image.config
+
+    @property
+    def inputs(self) -> Mapping[str, Port]:
+        """Each input by name, with its ``shape`` and ``dtype``."""
+        return MappingProxyType(self._image.ports("input"))
+
+    @property
+    def outputs(self) -> Mapping[str, Port]:
+        """Each output by name, with its ``shape`` and ``dtype``."""
+        return MappingProxyType(self._image.ports("output"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a ``.gmx`` file, which ``gemmate.load`` reads back."""
+        from .gmx import write
+
+        write(self._image, path)
+
+    def disassemble(self) -> str:
+        """The regions and instructions as text, for people to read."""
+        from .disassembler import disassemble
+
+        return disassemble(self._image)
+
+    def __repr__(self) -> str:
+        return f"<Program {list(self.inputs)} -> {list(self.outputs)}>"
+
+
+def image_of(program: Program) -> Image:
+    return program._image

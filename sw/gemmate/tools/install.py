@@ -11,16 +11,14 @@ import rattler
 from gemmate_hw.spec.errors import GemmateError
 
 from .cache import CACHE_VARIABLE, ensure
-from .programs import Installation, Tool, locate, require
+from .programs import Installation, Tool, require
 
 # A second Python would shadow ours on PATH. Graphviz, with all of GTK, only draws schematics.
 _LEFT_OUT = {"python", "graphviz"}
 
 
 def install(tool: Tool) -> Installation:
-    """Install a tool, unless there is a new enough copy already."""
-    if installation := locate(tool):
-        return installation
+    """Put a tool in the cache, unless it is there already."""
     if any(character.isspace() for character in str(tool.prefix)):
         raise GemmateError(
             f"cannot install {tool.name} in {tool.prefix}: its makefiles fail on a path with a "

@@ -1,0 +1,1 @@
+"""The `verilator` device: the exported Verilog, compiled with a C++ harness."""

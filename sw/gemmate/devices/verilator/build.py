@@ -1,0 +1,66 @@
+"""Compiling a config's Verilog and the harness into a shared library, once."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gemmate.tools.cache import cache_folder, digest, ensure
+from gemmate.tools.programs import VERILATOR, require
+from gemmate.tools.verilog import verilog_file
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.geometry import TOP_MODULE, Geometry
+from gemmate_hw.spec.memory import LINE_BYTES, PORT_BURSTS
+
+HARNESS = Path(__file__).with_name("harness.cpp")
+MEMORY_HEADER = Path(__file__).with_name("reference_memory.h")
+MEMORY_DEFINES = (f"-DLINE_BYTES={LINE_BYTES}", f"-DPORT_BURSTS={PORT_BURSTS}")
+
+_LIBRARY_NAME = "harness.so"
+_MAX_JOBS = 8  # Each compiler can take a few hundred MiB.
+
+
+def harness_library(config: Config) -> Path:
+    """The library for a config. It is rebuilt when anything that shapes it has changed."""
+    verilator = require(VERILATOR)
+    sources = [verilog_file(config), HARNESS, MEMORY_HEADER]
+    flags = _flags(config)
+
+    def build(folder: Path) -> None:
+        jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
+        with TemporaryDirectory(prefix="gemmate-", ignore_cleanup_errors=True) as scratch:
+            for source in sources:
+                shutil.copy(source, scratch)
+            names = [source.name for source in sources if source != MEMORY_HEADER]
+            verilator.run([*flags, "--build-jobs", str(jobs), *names], folder=Path(scratch))
+            shutil.copy(Path(scratch, _LIBRARY_NAME), folder)
+
+    key = digest([source.read_bytes() for source in sources], flags, verilator.version, _cpu())
+    return ensure(cache_folder() / "harness" / key, build) / _LIBRARY_NAME
+
+
+def _flags(config: Config) -> list[str]:
+    compiler = [
+        *("-fPIC", "-fvisibility=hidden", "-march=native", "-std=c++17"),
+        *MEMORY_DEFINES,
+        f"-DMEMORY_PORTS={config.memory_ports}",
+        f"-DBUS_BYTES={Geometry(config).bus_bytes}",
+    ]
+    # The compiler may be newer than the C++ runtime that Python has loaded, so bring a private one.
+    linker = ["-shared", "-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL"]
+    return [
+        *("--cc", "--exe", "--build", "--top-module", TOP_MODULE, "--prefix", "Vtop"),
+        *("--Mdir", ".", "-o", _LIBRARY_NAME, "-Wno-fatal"),
+        *("-O3", "--x-assign", "fast", "--x-initial", "0", "-MAKEFLAGS", "OPT_FAST=-O3"),
+        *("-CFLAGS", " ".join(compiler), "-LDFLAGS", " ".join(linker)),
+    ]
+
+
+def _cpu() -> tuple[str, list[str]]:
+    """What ``-march=native`` depends on. Unlike machines may share a home folder."""
+    lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
+    features = {line for line in lines if line.startswith(("flags", "Features", "isa"))}
+    return platform.machine(), sorted(features)

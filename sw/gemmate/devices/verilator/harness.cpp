@@ -1,0 +1,143 @@
+// The Verilated accelerator, its reference memory and a control-port master, behind a C interface.
+//
+// No output of the accelerator depends combinationally on an input. So a cycle is: read the
+// outputs, decide the inputs, and clock. MEMORY_PORTS and BUS_BYTES are defined by the build.
+
+#include <cstdint>
+#include <cstring>
+
+#include "Vtop.h"
+#include "reference_memory.h"
+#include "verilated.h"
+
+namespace {
+
+constexpr int RESET_CYCLES = 16;
+constexpr int CONTROL_TIMEOUT_CYCLES = 1000;
+constexpr int64_t REFUSED = -1;  // The control port gave an error, or no answer.
+
+#define SAMPLE(n)                                             \
+  if (auto& p = memory.pins[n]; true) {                       \
+    p.arvalid = top.m_axi_##n##_arvalid;                      \
+    p.araddr = top.m_axi_##n##_araddr;                        \
+    p.arlen = top.m_axi_##n##_arlen;                          \
+    p.rready = top.m_axi_##n##_rready;                        \
+    p.awvalid = top.m_axi_##n##_awvalid;                      \
+    p.awaddr = top.m_axi_##n##_awaddr;                        \
+    p.awlen = top.m_axi_##n##_awlen;                          \
+    p.wvalid = top.m_axi_##n##_wvalid;                        \
+    p.wstrb = top.m_axi_##n##_wstrb;                          \
+    std::memcpy(p.wdata, &top.m_axi_##n##_wdata, BUS_BYTES);  \
+    p.bready = top.m_axi_##n##_bready;                        \
+  }
+
+#define DRIVE(n)                                              \
+  if (const auto& p = memory.pins[n]; true) {                 \
+    top.m_axi_##n##_arready = p.arready;                      \
+    top.m_axi_##n##_rvalid = p.rvalid;                        \
+    top.m_axi_##n##_rlast = p.rlast;                          \
+    top.m_axi_##n##_rresp = p.rresp;                          \
+    std::memcpy(&top.m_axi_##n##_rdata, p.rdata, BUS_BYTES);  \
+    top.m_axi_##n##_awready = p.awready;                      \
+    top.m_axi_##n##_wready = p.wready;                        \
+    top.m_axi_##n##_bvalid = p.bvalid;                        \
+    top.m_axi_##n##_bresp = p.bresp;                          \
+  }
+
+#define PORTS_1(each) each(0)
+#define PORTS_2(each) PORTS_1(each) each(1)
+#define PORTS_3(each) PORTS_2(each) each(2)
+#define PORTS_4(each) PORTS_3(each) each(3)
+#define PASTE(a, b) a##b
+#define PORTS(count, each) PASTE(PORTS_, count)(each)
+
+struct Context : VerilatedContext {
+  Context() { threads(1); }
+};
+
+struct Harness {
+  Context context;
+  Vtop top{&context};
+  gemmate::ReferenceMemory<MEMORY_PORTS, BUS_BYTES> memory;
+
+  explicit Harness(const gemmate::Timing& timing) : memory(timing) {
+    top.aresetn = 0;
+    for (int held = 0; held < RESET_CYCLES; ++held) clock();
+    top.aresetn = 1;
+    top.s_axi_control_wstrb = 0xF;
+    top.s_axi_control_bready = top.s_axi_control_rready = 1;
+    cycle();
+  }
+
+  void clock() {
+    top.aclk = 0;
+    top.eval();
+    top.aclk = 1;
+    top.eval();
+  }
+
+  void cycle() {
+    PORTS(MEMORY_PORTS, SAMPLE)
+    memory.cycle();
+    PORTS(MEMORY_PORTS, DRIVE)
+    clock();
+  }
+
+  // Run until the control port has answered the request that is on its pins.
+  int64_t transact() {
+    for (int waited = 0; waited < CONTROL_TIMEOUT_CYCLES; ++waited) {
+      const bool ar = top.s_axi_control_arready, r = top.s_axi_control_rvalid;
+      const bool aw = top.s_axi_control_awready, w = top.s_axi_control_wready;
+      const bool b = top.s_axi_control_bvalid;
+      const int response = r ? top.s_axi_control_rresp : top.s_axi_control_bresp;
+      const uint32_t data = top.s_axi_control_rdata;
+      cycle();
+      if (ar) top.s_axi_control_arvalid = 0;
+      if (aw) top.s_axi_control_awvalid = 0;
+      if (w) top.s_axi_control_wvalid = 0;
+      if (r || b) return response == gemmate::OKAY ? data : REFUSED;
+    }
+    return REFUSED;
+  }
+};
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void* harness_open(const gemmate::Timing* timing) { return new Harness(*timing); }
+
+void harness_close(void* harness) { delete static_cast<Harness*>(harness); }
+
+// Give the memory new contents, and put it at rest.
+void harness_attach(void* harness, uint8_t* bytes, uint64_t size_bytes) {
+  auto& memory = static_cast<Harness*>(harness)->memory;
+  memory.attach(bytes, size_bytes);
+  memory.rest();
+}
+
+// Run for this many cycles, or until `interrupt` is high.
+void harness_run(void* harness, uint64_t cycles) {
+  Harness& h = *static_cast<Harness*>(harness);
+  while (cycles-- && !h.top.interrupt) h.cycle();
+}
+
+// These two return a negative number on failure.
+int64_t harness_read(void* harness, uint32_t offset) {
+  Harness& h = *static_cast<Harness*>(harness);
+  h.top.s_axi_control_araddr = offset;
+  h.top.s_axi_control_arvalid = 1;
+  return h.transact();
+}
+
+int64_t harness_write(void* harness, uint32_t offset, uint32_t value) {
+  Harness& h = *static_cast<Harness*>(harness);
+  h.top.s_axi_control_awaddr = offset;
+  h.top.s_axi_control_wdata = value;
+  h.top.s_axi_control_awvalid = h.top.s_axi_control_wvalid = 1;
+  return h.transact();
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

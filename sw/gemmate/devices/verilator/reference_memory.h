@@ -1,0 +1,177 @@
+// The reference memory: one DRAM behind every AXI4 port, with limited bandwidth and fixed latency.
+//
+// The DRAM earns credit every cycle, up to a limit. Each direction of each port serves its bursts
+// in order, one beat a cycle, and must pay for a line before the first beat that it moves there.
+// A direction is *waiting* when that payment is all that holds its next beat: a read has sat out
+// its latency, or a write has both its address and its data. One waiting direction is granted a
+// line each cycle, round-robin. Nothing is paid ahead, so the DRAM saves no more than its limit.
+//
+// LINE_BYTES and PORT_BURSTS are defined by the build. The host must be little-endian.
+
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+namespace gemmate {
+
+enum Response : uint8_t { OKAY = 0, DECERR = 3 };
+
+// Credit is counted in whole units, so that no rounding builds up over a run.
+struct Timing {
+  int64_t line_credit;
+  int64_t credit_per_cycle;
+  int64_t max_credit;
+  int64_t read_latency_cycles;
+  int64_t write_latency_cycles;
+};
+
+// One port's pins. Bursts are INCR, as wide as the bus, and start on a beat.
+template <unsigned BusBytes>
+struct Pins {
+  // From the master.
+  bool arvalid, rready, awvalid, wvalid, bready;
+  uint8_t arlen, awlen;
+  uint64_t araddr, awaddr, wstrb;
+  uint8_t wdata[BusBytes];
+  // From the memory.
+  bool arready, rvalid, rlast, awready, wready, bvalid;
+  Response rresp, bresp;
+  uint8_t rdata[BusBytes];
+};
+
+template <unsigned Ports, unsigned BusBytes>
+class ReferenceMemory {
+ public:
+  std::array<Pins<BusBytes>, Ports> pins{};
+
+  explicit ReferenceMemory(const Timing& timing) : timing_(timing) { rest(); }
+
+  // Serve these bytes from address 0. Every other address answers DECERR.
+  void attach(uint8_t* bytes, uint64_t size_bytes) {
+    bytes_ = bytes;
+    size_bytes_ = size_bytes;
+  }
+
+  // Forget past traffic, so that a job's cycles do not depend on the job before it.
+  void rest() {
+    credit_ = timing_.max_credit;
+    turn_ = 0;
+  }
+
+  // Given the masters' pins in this cycle, drive the memory's, and complete the handshakes.
+  void cycle() {
+    unsigned waiting = 0;
+    for (unsigned port = 0; port < Ports; ++port) {
+      Pins<BusBytes>& p = pins[port];
+      Direction &reads = directions_[2 * port], &writes = directions_[2 * port + 1];
+      p.arready = reads.accept(p.arvalid, p.araddr, p.arlen, now_ + timing_.read_latency_cycles);
+      p.awready = writes.accept(p.awvalid, p.awaddr, p.awlen, now_);
+      waiting |= reads.needs_line(now_) << 2 * port;
+      waiting |= (p.wvalid && writes.needs_line(now_)) << (2 * port + 1);
+    }
+    grant(waiting);
+    for (unsigned port = 0; port < Ports; ++port) {
+      read(pins[port], directions_[2 * port]);
+      write(pins[port], directions_[2 * port + 1]);
+    }
+    ++now_;
+  }
+
+ private:
+  struct Burst {
+    uint64_t address;  // Of the next beat.
+    unsigned beats;    // Still to move.
+    int64_t due;       // The first cycle for its data, and once a write has moved, its response.
+    Response response;
+  };
+
+  // A ring of bursts. Those before `moving` have moved their data; those before `oldest` are over.
+  struct Direction {
+    std::array<Burst, PORT_BURSTS> bursts;
+    uint64_t oldest, moving, end;
+    bool paid;  // For the line of the next beat.
+    bool held;  // That beat is on the pins already, and must not change.
+
+    Burst& at(uint64_t index) { return bursts[index % PORT_BURSTS]; }
+
+    bool accept(bool valid, uint64_t address, uint8_t len, int64_t due) {
+      const bool ready = end - oldest < PORT_BURSTS;
+      if (valid && ready) at(end++) = {address, len + 1u, due, OKAY};
+      return ready;
+    }
+
+    bool needs_line(int64_t now) { return moving != end && !paid && at(moving).due <= now; }
+
+    // Step past a beat, and say whether it was its burst's last.
+    bool advance() {
+      Burst& burst = at(moving);
+      burst.address += BusBytes;
+      const bool last = --burst.beats == 0;
+      paid = !last && burst.address % LINE_BYTES != 0;
+      moving += last;
+      return last;
+    }
+  };
+
+  void grant(unsigned waiting) {
+    credit_ = std::min(credit_ + timing_.credit_per_cycle, timing_.max_credit);
+    if (!waiting || credit_ < timing_.line_credit) return;
+    while (!(waiting >> turn_ & 1)) turn_ = (turn_ + 1) % directions_.size();
+    directions_[turn_].paid = true;
+    credit_ -= timing_.line_credit;
+    turn_ = (turn_ + 1) % directions_.size();
+  }
+
+  bool holds(uint64_t address) const {
+    return address < size_bytes_ && size_bytes_ - address >= BusBytes;
+  }
+
+  void read(Pins<BusBytes>& p, Direction& reads) {
+    p.rvalid = reads.paid;
+    if (!p.rvalid) return;
+    if (!reads.held) {
+      const Burst& burst = reads.at(reads.moving);
+      p.rlast = burst.beats == 1;
+      p.rresp = holds(burst.address) ? OKAY : DECERR;
+      if (p.rresp == OKAY) {
+        std::memcpy(p.rdata, bytes_ + burst.address, BusBytes);
+      } else {
+        std::memset(p.rdata, 0, BusBytes);
+      }
+    }
+    reads.held = !p.rready;
+    if (p.rready && reads.advance()) ++reads.oldest;
+  }
+
+  void write(Pins<BusBytes>& p, Direction& writes) {
+    const Burst& written = writes.at(writes.oldest);
+    p.bvalid = writes.oldest != writes.moving && written.due <= now_;
+    p.bresp = written.response;
+    if (p.bvalid && p.bready) ++writes.oldest;
+
+    p.wready = writes.paid;
+    if (!p.wready || !p.wvalid) return;
+    Burst& burst = writes.at(writes.moving);
+    if (holds(burst.address)) {
+      for (unsigned lane = 0; lane < BusBytes; ++lane) {
+        if (p.wstrb >> lane & 1) bytes_[burst.address + lane] = p.wdata[lane];
+      }
+    } else {
+      burst.response = DECERR;
+    }
+    if (writes.advance()) burst.due = now_ + timing_.write_latency_cycles;
+  }
+
+  const Timing timing_;
+  std::array<Direction, 2 * Ports> directions_{};
+  uint8_t* bytes_ = nullptr;
+  uint64_t size_bytes_ = 0;
+  int64_t now_ = 0;
+  int64_t credit_;
+  unsigned turn_;
+};
+
+}  // namespace gemmate

@@ -1,0 +1,80 @@
+"""The harness's C interface, as a control port."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_int64, c_uint32, c_uint64, c_void_p
+
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.memory import LINE_BYTES, Memory, resolve_memory
+
+from .build import harness_library
+
+_CREDIT_PER_BYTE = 1_000_000
+
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "harness_open": (c_void_p, [c_void_p]),
+    "harness_close": (None, [c_void_p]),
+    "harness_attach": (None, [c_void_p, c_void_p, c_uint64]),
+    "harness_run": (None, [c_void_p, c_uint64]),
+    "harness_read": (c_int64, [c_void_p, c_uint32]),
+    "harness_write": (c_int64, [c_void_p, c_uint32, c_uint32]),
+}
+
+
+def timing_of(memory: Memory) -> tuple[int, ...]:
+    """The members of the reference memory's ``Timing``, in order."""
+    return (
+        LINE_BYTES * _CREDIT_PER_BYTE,
+        round(memory.bytes_per_cycle * _CREDIT_PER_BYTE),
+        memory.credit_bytes * _CREDIT_PER_BYTE,
+        memory.read_latency_cycles,
+        memory.write_latency_cycles,
+    )
+
+
+class Simulator:
+    """One accelerator, just out of reset, on the config's memory. Time passes only in its calls."""
+
+    def __init__(self, config: Config) -> None:
+        self._library = ctypes.CDLL(str(harness_library(config)))
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(self._library, name)
+            function.restype, function.argtypes = result, arguments
+        timing = timing_of(resolve_memory(config.memory))
+        self._harness = self._library.harness_open((c_int64 * len(timing))(*timing))
+        self._release = weakref.finalize(self, self._library.harness_close, self._harness)
+        self._release.atexit = False  # Another thread may still be simulating then.
+
+    def close(self) -> None:
+        """Free the model. Only this may be called again."""
+        self._release()
+
+    @contextmanager
+    def attached(self, dram: Array) -> Iterator[None]:
+        """Serve a contiguous uint8 array as the DRAM, starting from a memory at rest."""
+        self._library.harness_attach(self._harness, dram.ctypes.data, dram.nbytes)
+        try:
+            yield
+        finally:
+            self._library.harness_attach(self._harness, None, 0)
+
+    def read(self, offset: int) -> int:
+        return _checked(self._library.harness_read(self._harness, offset), "read", offset)
+
+    def write(self, offset: int, value: int) -> None:
+        _checked(self._library.harness_write(self._harness, offset, value), "write", offset)
+
+    def pause(self, cycles: int) -> None:
+        self._library.harness_run(self._harness, cycles)
+
+
+def _checked(answer: int, access: str, offset: int) -> int:
+    if answer < 0:
+        raise GemmateError(f"the control port refused a {access} at offset {offset:#x}")
+    return answer

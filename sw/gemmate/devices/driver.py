@@ -53,19 +53,15 @@ class JobReport:
 class Driver:
     """Runs one job at a time on hardware that it has checked against ``config``.
 
-    It gives up on a job in which nothing has moved for ``patience_cycles``. The default outlasts
-    a slow memory, and a fill or a copy that goes through the largest buffer byte by byte.
+    It gives up on a job in which nothing moves, but only after longer than the slowest memory
+    takes, or a fill or a copy that goes through the largest buffer byte by byte.
     """
 
-    def __init__(
-        self, port: ControlPort, config: Config, *, patience_cycles: int | None = None
-    ) -> None:
+    def __init__(self, port: ControlPort, config: Config) -> None:
         self._port = port
         self._port_stages = PORT_STAGES[config.memory_ports]
-        self._patience_cycles = patience_cycles or (
-            _SLOWEST_ANSWER_CYCLES
-            + _SLOWEST_CYCLES_PER_BYTE * max(Geometry(config).size_bytes.values())
-        )
+        buffer_bytes = max(Geometry(config).size_bytes.values())
+        self._patience_cycles = _SLOWEST_ANSWER_CYCLES + _SLOWEST_CYCLES_PER_BYTE * buffer_bytes
         if (magic := self._read("magic")) != MAGIC:
             raise GemmateError(
                 f"no Gemmate accelerator here: `magic` reads {magic:#010x}, not {MAGIC:#010x}"
@@ -158,13 +154,11 @@ class Driver:
                 return high * _WRAP + low
 
     def _describe_silence(self, gains: dict[str, int]) -> str:
-        """Name the ports of the stages that have work in hand and wait for no other stage."""
+        """Name the ports of the stages that have work in hand."""
         silent = []
         for index, stages in enumerate(self._port_stages):
             names = [stage.name.lower() for stage in stages]
-            stuck = [
-                n for n in names if gains[f"{n}_busy_cycles"] and not gains[f"{n}_stall_cycles"]
-            ]
+            stuck = [name for name in names if gains[f"{name}_busy_cycles"]]
             if stuck:
                 silent.append(f"{memory_port_name(index)} does not answer {' and '.join(stuck)}")
         return "; ".join(silent) or "the job has not ended, yet no stage waits for the memory"

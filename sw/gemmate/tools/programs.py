@@ -116,5 +116,5 @@ def _numbers(version: str) -> tuple[int, ...]:
 def _reason(output: str) -> str:
     """The line of a failed run's output that best explains it."""
     lines = output.strip().splitlines() or ["it printed nothing"]
-    errors = (line for line in lines if re.search(r"error\b|%Warning|No such file", line, re.I))
+    errors = (line for line in lines if re.search(r"\berror\b|No such file", line, re.I))
     return next(errors, lines[-1]).strip()[:_MAX_REASON_CHARACTERS]

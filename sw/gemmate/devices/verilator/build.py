@@ -53,7 +53,7 @@ def _flags(config: Config) -> list[str]:
     linker = ["-shared", "-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL"]
     return [
         *("--cc", "--exe", "--build", "--top-module", TOP_MODULE, "--prefix", "Vtop"),
-        *("--Mdir", ".", "-o", _LIBRARY_NAME, "-Wno-fatal"),
+        *("--Mdir", ".", "-o", _LIBRARY_NAME, "-Wno-fatal", "-Wno-lint"),
         *("-O3", "--x-assign", "fast", "--x-initial", "0", "-MAKEFLAGS", "OPT_FAST=-O3"),
         *("-CFLAGS", " ".join(compiler), "-LDFLAGS", " ".join(linker)),
     ]

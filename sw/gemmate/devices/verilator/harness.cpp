@@ -120,7 +120,7 @@ void harness_attach(void* harness, uint8_t* bytes, uint64_t size_bytes) {
 // Run for this many cycles, or until `interrupt` is high.
 void harness_run(void* harness, uint64_t cycles) {
   Harness& h = *static_cast<Harness*>(harness);
-  while (cycles-- && !h.top.interrupt) h.cycle();
+  while (cycles-- && !h.top.__SYM__interrupt) h.cycle();  // Verilator reserves the plain name.
 }
 
 // These two return a negative number on failure.

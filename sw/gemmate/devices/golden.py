@@ -1,0 +1,185 @@
+"""The golden device: the instruction set, executed one instruction after another in numpy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from gemmate.program.elements import elements_of
+from gemmate.program.program import Program
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.bitfields import WORD_BYTES, Format
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.encoding import HEADER, encoding_of
+from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.geometry import ADDRESS_BITS, QUEUES, Buffer, Stage
+from gemmate_hw.spec.isa import REGIONS, Compute, Instruction, Opcode, Transfer, Wait
+from gemmate_hw.spec.job import (
+    DESCRIPTOR,
+    DESCRIPTOR_BYTES,
+    DESCRIPTOR_VERSION,
+    JOB_ALIGN_BYTES,
+    REGION,
+    fingerprint,
+)
+from gemmate_hw.spec.registers import Cause
+
+from .backend import Execution, Fault, Progress
+from .golden_compute import CHUNK_ITEMS, Datapath, Stop, addresses, chunks
+from .layout import Layout
+
+
+class GoldenCore:
+    """One core. Its buffers start at zero, and keep their contents from job to job."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        elements = elements_of(config)
+        sizes = elements.geometry.size_bytes
+        self.buffers = {buffer: np.zeros(size, np.uint8) for buffer, size in sizes.items()}
+        self._datapath = Datapath(elements, self.buffers)
+
+    def run(
+        self, dram: Array, descriptor_address: int, base: int = 0, progress: Progress | None = None
+    ) -> None:
+        """Run one job in place on a uint8 DRAM whose element 0 lies at ``base``.
+
+        Raises :class:`Fault` where the hardware would stop. Addresses outside the DRAM answer
+        DECERR.
+        """
+        job = Job(self.config, dram, base, descriptor_address)
+        total = sum(not isinstance(instruction, Wait) for instruction in job.instructions)
+        retired = dict.fromkeys(QUEUES, 0)
+        for instruction in job.instructions:
+            queue = instruction.queue
+            try:
+                if isinstance(instruction, Wait):
+                    if instruction.core or instruction.count > retired[instruction.other]:
+                        raise Stop(Cause.TOKEN)
+                    continue
+                self.execute(instruction, job)
+            except Stop as stop:
+                raise Fault(stop.cause, queue, retired[queue]) from None
+            retired[queue] += 1
+            if progress:
+                progress(sum(retired.values()), total)
+        job.notify()
+
+    def execute(self, task: Transfer | Compute, job: Job) -> None:
+        """Carry out one instruction."""
+        if isinstance(task, Compute):
+            self._datapath.run(task)
+            return
+        local = self.buffers[task.buffer]
+        _require_inside(task, task.local.bounds(task.counts), len(local), Cause.BUFFER)
+        remote, origin = self.buffers[Buffer.INPUT], 0
+        bounds = task.remote.bounds(task.counts)
+        if task.opcode is Opcode.COPY:
+            _require_inside(task, bounds, len(remote), Cause.BUFFER)
+        elif task.opcode is not Opcode.FILL:
+            address, size = job.regions[task.region]
+            _require_inside(task, bounds, size, Cause.REGION)
+            remote, origin = job.dram, address - job.base
+            bounds = bounds[0] + origin, bounds[1] + origin
+            _require_inside(task, bounds, len(remote), Cause.DECERR)
+        run = np.arange(task.length)
+        pattern = np.array([task.pattern], "<u2").view(np.uint8)
+        # Where an index repeats, numpy assigns the last value: the later run wins.
+        for runs in chunks(task.counts, CHUNK_ITEMS // task.length):
+            near = (addresses(task.local.base, task.local.strides, runs)[:, None] + run).ravel()
+            if task.opcode is Opcode.FILL:
+                local[near] = pattern[near & 1]
+                continue
+            starts = addresses(origin + task.remote.base, task.remote.strides, runs)
+            far = (starts[:, None] + run).ravel()
+            if task.opcode is Opcode.LOAD:
+                local[near] = remote[far] ^ pattern[near & 1] if task.pattern else remote[far]
+            else:
+                remote[far] = local[near]
+
+
+class Job:
+    """A descriptor and its instructions, read from DRAM."""
+
+    def __init__(self, config: Config, dram: Array, base: int, address: int) -> None:
+        self.dram, self.base = dram, base
+        _require_address(address, JOB_ALIGN_BYTES)
+        descriptor = self._span(address, DESCRIPTOR_BYTES).tobytes()
+        self._head = head = _unpack(DESCRIPTOR, descriptor, 0)
+        if head["version"] != DESCRIPTOR_VERSION:
+            raise Fault(Cause.DESCRIPTOR, Stage.FETCH, 0)
+        if head["fingerprint"] != fingerprint(config):
+            raise Fault(Cause.FINGERPRINT, Stage.FETCH, 0)
+        _require_address(head["code_address"], JOB_ALIGN_BYTES)
+        _require_address(head["notify_address"], WORD_BYTES)
+        self.regions: list[tuple[int, int]] = []
+        """The address and size of each."""
+        for index in range(REGIONS):
+            region = _unpack(REGION, descriptor, DESCRIPTOR.words + index * REGION.words)
+            _require_address(region["base"], 1)
+            self.regions.append((region["base"], region["size_bytes"]))
+        code = self._span(head["code_address"], head["code_words"] * WORD_BYTES)
+        self.instructions = _decode(config, code.tobytes())
+
+    def notify(self) -> None:
+        """Make the closing write, if the descriptor asks for one."""
+        head = self._head
+        if head["notify"] & 1:
+            span = self._span(head["notify_address"], WORD_BYTES, Stage.STORE)
+            span[:] = list(head["notify_value"].to_bytes(WORD_BYTES, "little"))
+
+    def _span(self, address: int, size_bytes: int, stage: Stage = Stage.FETCH) -> Array:
+        start = address - self.base
+        if size_bytes and not 0 <= start <= len(self.dram) - size_bytes:
+            raise Fault(Cause.DECERR, stage, 0)
+        return self.dram[start : start + size_bytes]
+
+
+class GoldenBackend:
+    """Runs programs on a :class:`GoldenCore`. It keeps no time."""
+
+    def __init__(self, config: Config) -> None:
+        self._core = GoldenCore(config)
+
+    def execute(
+        self, program: Program, inputs: Mapping[str, Array], progress: Progress | None = None
+    ) -> Execution:
+        layout = Layout(program)
+        dram = layout.dram(inputs)
+        self._core.run(dram, layout.descriptor_address, layout.base, progress)
+        return Execution(layout.read_outputs(dram))
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
+
+@lru_cache(maxsize=1)
+def _decode(config: Config, code: bytes) -> list[Instruction]:
+    encoding = encoding_of(config)
+    instructions: list[Instruction] = []
+    start = 0
+    try:
+        while start < len(code):
+            size = encoding.format_of(HEADER.unpack(code[start])["opcode"]).words * WORD_BYTES
+            instructions += encoding.decode(code[start : start + size])
+            start += size
+    except GemmateError:
+        raise Fault(Cause.ILLEGAL, Stage.FETCH, len(instructions)) from None
+    return instructions
+
+
+def _unpack(layout: Format, data: bytes, word: int) -> dict[str, int]:
+    part = data[word * WORD_BYTES : (word + layout.words) * WORD_BYTES]
+    return layout.unpack(int.from_bytes(part, "little"))
+
+
+def _require_address(address: int, align_bytes: int) -> None:
+    if address % align_bytes or address >> ADDRESS_BITS:
+        raise Fault(Cause.DESCRIPTOR, Stage.FETCH, 0)
+
+
+def _require_inside(task: Transfer, bounds: tuple[int, int], size: int, cause: Cause) -> None:
+    if bounds[0] < 0 or bounds[1] + task.length > size:
+        raise Stop(cause)

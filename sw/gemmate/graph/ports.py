@@ -16,7 +16,7 @@ INT8_MIN, INT8_MAX = signed_range(8)
 UINT8_OFFSET = 128
 """Subtracted from uint8 values and zero points to make them int8."""
 
-_MAX_RANK = 32
+MAX_RANK = 32
 _INTEGER_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
 _CONVERTED_TYPES = ("float32", "int8", "uint8")
 
@@ -137,6 +137,6 @@ def port_from_dict(values: Any) -> Port:
 def _is_shape(value: Any) -> bool:
     return (
         isinstance(value, list)
-        and len(value) <= _MAX_RANK
+        and len(value) <= MAX_RANK
         and all(type(size) is int and size > 0 for size in value)
     )

@@ -25,7 +25,7 @@ from .model import (
     conv_macs,
     window_positions,
 )
-from .ports import INT8_MAX, INT8_MIN
+from .ports import INT8_MAX, INT8_MIN, MAX_RANK
 
 MAX_TENSOR_ITEMS = 1 << 28
 MAX_WINDOW = 1 << 16
@@ -37,6 +37,8 @@ _ADD_OFFSET_BITS = 40
 
 def check_size(what: str, shape: Sequence[int]) -> None:
     """Refuse a tensor that is empty or too large."""
+    if len(shape) > MAX_RANK:
+        raise GemmateError(f"{what} has {len(shape)} axes; the limit is {MAX_RANK}")
     if min(shape, default=1) < 1:
         raise GemmateError(f"{what} has shape {list(shape)}; every size must be at least 1")
     if math.prod(shape) > MAX_TENSOR_ITEMS:

@@ -1,0 +1,169 @@
+"""From real scales to the integer constants of the epilogue."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmate.graph.model import Requantize
+from gemmate.graph.ports import INT8_MAX, INT8_MIN
+from gemmate.graph.rules import INT32_MAX, INT32_MIN, sum_bounds
+from gemmate_hw.spec.arithmetic import (
+    ADD_FACTOR_BITS,
+    ADD_SHIFT_BITS,
+    MULTIPLIER_BITS,
+    SHIFT_BITS,
+    Array,
+    add_residual,
+)
+from gemmate_hw.spec.errors import GemmateError
+
+_LEVELS = INT8_MAX - INT8_MIN + 1
+_FLOAT32_BITS = 24
+_SEARCH_RADIUS = 3
+"""How far each Add factor may move from its nearest integer."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The real values ``(q - zero_point) * scale``, for int8 ``q``."""
+
+    scale: float
+    zero_point: int
+
+
+class AddConstants(NamedTuple):
+    """The fields of the same names in :class:`gemmate.graph.model.Add`."""
+
+    a_factor: int
+    b_factor: int
+    offset: int
+    shift: int
+
+
+class Channels(NamedTuple):
+    """A convolution's weights, and for each output channel the rest."""
+
+    weights: Array
+    zero_points: Array
+    sum_scales: Array
+    bias: Array
+
+
+def single(values: Any) -> Array:
+    """Rounded to float32's precision, as runtimes hold scales, but with float64's range."""
+    fraction, exponent = np.frexp(np.asarray(values, np.float64))
+    rounded: Array = np.ldexp(np.rint(np.ldexp(fraction, _FLOAT32_BITS)), exponent - _FLOAT32_BITS)
+    return rounded
+
+
+def requantize(sum_scales: Any, output: Grid, low: int, bias: Any = 0) -> Requantize:
+    """Takes sums, whose units are worth ``sum_scales``, to ``output``."""
+    # Any greater ratio also saturates on every sum but 0.
+    ratios = np.minimum(single(np.atleast_1d(sum_scales) / output.scale), _LEVELS)
+    shift = np.minimum(MULTIPLIER_BITS - np.frexp(ratios)[1], (1 << SHIFT_BITS) - 1)
+    return Requantize(
+        bias=np.broadcast_to(bias, ratios.shape).astype(np.int32),
+        multiplier=np.rint(np.ldexp(ratios, shift)).astype(np.int32),
+        shift=shift.astype(np.int32),
+        zero_point=output.zero_point,
+        low=low,
+    )
+
+
+def fit_channels(
+    weights: Array, zero_points: Array, sum_scales: Array, bias: Array, source: Grid, output: Grid
+) -> Channels:
+    """The first four arguments as the hardware takes them. ``bias`` is in units of the sums.
+
+    A dead channel's scale can be so small that its bias passes 32 bits. Such a channel gets a
+    coarser scale, which moves no result by more than half a step.
+    """
+    bias = np.rint(bias)
+    if ((bias < INT32_MIN) | (bias > INT32_MAX)).any():
+        ratios = sum_scales / output.scale
+        saturating = np.ceil(sum_bounds(weights, zero_points, source.zero_point) + _LEVELS / ratios)
+        bias = np.clip(bias, -saturating, saturating)
+        factors = np.maximum(np.maximum(bias / INT32_MAX, bias / INT32_MIN), 1)
+        weights = weights.copy()
+        for channel in np.flatnonzero(factors > 1):
+            exact = (weights[channel].astype(np.float64) - zero_points[channel]) / factors[channel]
+            worst_sum = np.abs(exact - np.rint(exact)).sum() * _LEVELS
+            if worst_sum * ratios[channel] * factors[channel] > 0.5:
+                raise GemmateError(
+                    f"channel {channel} has a bias of {bias[channel]:,.0f} units of its sum; "
+                    f"32 bits hold {INT32_MAX:,}"
+                )
+            weights[channel] = np.rint(exact) + zero_points[channel]
+        sum_scales, bias = sum_scales * factors, np.rint(bias / factors)
+    if zero_points.any():  # They cost a second pass of the array, unless they can be folded in.
+        centred = weights.astype(np.int16) - zero_points[:, None, None, None]
+        if centred.min() >= INT8_MIN and centred.max() <= INT8_MAX:
+            weights, zero_points = centred.astype(np.int8), np.zeros_like(zero_points)
+    return Channels(weights, zero_points, sum_scales, bias)
+
+
+@lru_cache(maxsize=256)
+def add_constants(a: Grid, b: Grid, output: Grid) -> AddConstants:
+    """Constants that give ONNX Runtime's sum for all 65,536 pairs, or as many as any nearby do.
+
+    They cannot always give it: halves go to the even neighbour there, and one way here.
+    """
+    ratios = [float(single(grid.scale / output.scale)) for grid in (a, b)]
+    largest = max(ratios) * (1 + 2**-16)  # Room for the search.
+    shift = min(ADD_FACTOR_BITS - 1 - math.frexp(largest)[1], (1 << ADD_SHIFT_BITS) - 1)
+    # Rounding a factor must not add up to a whole step over an input's range.
+    if shift <= _LEVELS.bit_length() + _SEARCH_RADIUS.bit_length():
+        raise GemmateError(
+            f"an input's scale is {max(ratios):.6g} times the output's; the limit is about "
+            f"{1 << ADD_FACTOR_BITS - 2 - _LEVELS.bit_length() - _SEARCH_RADIUS.bit_length():,}"
+        )
+    x, y = (axis.ravel() + INT8_MIN for axis in np.indices((_LEVELS, _LEVELS)))
+    wanted = _float_add(x, y, a, b, output)
+    a_factor, b_factor = (round(math.ldexp(ratio, shift)) for ratio in ratios)
+    x, y = x - a.zero_point, y - b.zero_point
+    centre = (output.zero_point << shift) + (1 << shift - 1)
+
+    # Only pairs close to a rounding boundary, or on its wrong side, tell candidates apart.
+    reach = 4 * _SEARCH_RADIUS * _LEVELS
+    below, above = (
+        np.clip(add_residual(x, y, a_factor, b_factor, centre + nudge, shift), INT8_MIN, INT8_MAX)
+        for nudge in (-reach, reach)
+    )
+    close = (below != wanted) | (above != wanted)
+    x, y, wanted = x[close], y[close], wanted[close]
+
+    nudges = np.arange(-reach // 2, reach // 2 + 1)
+    best = (len(wanted) + 1, a_factor, b_factor, centre)
+    steps = range(-_SEARCH_RADIUS, _SEARCH_RADIUS + 1)
+    for a_step, b_step in sorted(product(steps, steps), key=lambda pair: math.hypot(*pair)):
+        factors = a_factor + a_step, b_factor + b_step
+        # A pair is right for nudges from `least` up to, but not including, `least + 2**shift`.
+        least = (wanted << shift) - (x * factors[0] + y * factors[1] + centre)
+        starts = np.sort(least[wanted > INT8_MIN])
+        ends = np.sort(least[wanted < INT8_MAX]) + (1 << shift)
+        wrong = len(starts) - starts.searchsorted(nudges, "right")
+        wrong += ends.searchsorted(nudges, "right")
+        choice = np.lexsort((np.abs(nudges), wrong))[0]
+        if wrong[choice] < best[0]:
+            best = (int(wrong[choice]), *factors, centre + int(nudges[choice]))
+        if best[0] == 0:
+            break
+    _, a_factor, b_factor, offset = best
+    offset -= a.zero_point * a_factor + b.zero_point * b_factor
+    return AddConstants(a_factor, b_factor, offset, shift)
+
+
+def _float_add(x: Array, y: Array, a: Grid, b: Grid, output: Grid) -> Array:
+    """ONNX Runtime's Add on x86: uint8 values, float32 ratios and fused multiply-adds."""
+    a_ratio, b_ratio = (single(grid.scale / output.scale) for grid in (a, b))
+    a_zero, b_zero, zero = (grid.zero_point - INT8_MIN for grid in (a, b, output))
+    fixed = single(zero - single(a_ratio * a_zero + single(b_ratio * b_zero)))
+    sums = single((x - INT8_MIN) * a_ratio + single((y - INT8_MIN) * b_ratio + fixed))
+    result: Array = np.clip(np.rint(sums) + INT8_MIN, INT8_MIN, INT8_MAX).astype(np.int64)
+    return result

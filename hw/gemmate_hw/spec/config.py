@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from .errors import GemmateError
-from .geometry import Geometry
+from .geometry import MAX_BUFFER_KIB, Geometry
 from .memory import Memory, resolve_memory
 
 _MAX_CLOCK_MHZ = 2000
@@ -31,7 +31,7 @@ def _key(doc: str, rule: Mapping[str, Any]) -> Any:
 
 _BLOCK = _powers_of_two(2, 64)
 _BITS = _one_of((4, 8, 16))
-_KIB = _powers_of_two(1, 4096)
+_KIB = _powers_of_two(1, MAX_BUFFER_KIB)
 
 
 @dataclass(frozen=True, kw_only=True)

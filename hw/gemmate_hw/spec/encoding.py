@@ -40,6 +40,9 @@ TOKEN_BITS = 22
 MAX_INSTRUCTIONS = (1 << TOKEN_BITS) - 1
 """In one queue, in one job."""
 
+QUEUE_WORDS = 512
+"""What each instruction queue holds. Fetch waits while the next word's queue is full."""
+
 HEADER = Format(
     (
         Field("opcode", 4, "The operation", Opcode),

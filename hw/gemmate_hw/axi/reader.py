@@ -1,0 +1,85 @@
+"""The read half of a memory port."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Array, Cat, Module, Signal
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from ..parts import Queue, fires
+from ..spec.memory import PORT_BURSTS
+from .signatures import axi_read, burst_attributes, read_beat, read_client
+
+
+class Reader(wiring.Component):
+    """Share one port's read channels among clients, a burst at a time, round-robin.
+
+    Every burst has ID 0, so beats return in order and a queue of owners steers them. One burst
+    and one beat pass a cycle, each with a cycle's latency. A client that holds back a beat holds
+    back the others' too. With ``halt``, no burst starts and beats are dropped; ``quiet`` then says
+    that the bus has nothing open.
+    """
+
+    def __init__(self, *, bus_bytes: int, clients: int) -> None:
+        if clients < 1:
+            raise ValueError(f"a reader needs a client, not {clients}")
+        self._bus_bytes = bus_bytes
+        super().__init__(
+            {
+                "clients": In(read_client(bus_bytes)).array(clients),
+                "bus": Out(axi_read(bus_bytes)),
+                "halt": In(1),
+                "quiet": Out(1),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        bus, count = self.bus, len(self.clients)
+        owner = range(max(count, 2))
+        m.submodules.owners = owners = Queue(owner, depth=PORT_BURSTS)
+        m.submodules.beats = beats = Queue(read_beat(self._bus_bytes), depth=2)
+
+        previous, chosen = Signal(owner), Signal(owner)
+        for candidate in range(count):
+            with m.If(previous == candidate):
+                for distance in range(count, 0, -1):  # The nearest after it wins.
+                    index = (candidate + distance) % count
+                    with m.If(self.clients[index].bursts.valid):
+                        m.d.comb += chosen.eq(index)
+
+        room = (~bus.arvalid | bus.arready) & owners.i.ready & ~self.halt
+        asked = Cat(client.bursts.valid for client in self.clients).any()
+        m.d.comb += burst_attributes(bus, "ar", self._bus_bytes)
+        m.d.comb += [owners.i.valid.eq(room & asked), owners.i.payload.eq(chosen)]
+        with m.If(bus.arready):
+            m.d.sync += bus.arvalid.eq(0)
+        for index, client in enumerate(self.clients):
+            m.d.comb += client.bursts.ready.eq(room & (chosen == index))
+            with m.If(fires(client.bursts)):
+                m.d.sync += [
+                    bus.arvalid.eq(1),
+                    bus.araddr.eq(client.bursts.payload.address),
+                    bus.arlen.eq(client.bursts.payload.len),
+                    previous.eq(index),
+                ]
+
+        m.d.comb += [
+            beats.i.valid.eq(bus.rvalid),
+            beats.i.payload.eq(Cat(bus.rdata, bus.rresp, bus.rlast)),
+            bus.rready.eq(beats.i.ready),
+        ]
+        taken = Array(client.beats.ready for client in self.clients)[owners.o.payload]
+        for index, client in enumerate(self.clients):
+            m.d.comb += [
+                client.beats.valid.eq(beats.o.valid & (owners.o.payload == index) & ~self.halt),
+                client.beats.payload.eq(beats.o.payload),
+            ]
+        m.d.comb += [
+            beats.o.ready.eq(taken | self.halt),
+            owners.o.ready.eq(fires(beats.o) & beats.o.payload.last),
+            self.quiet.eq(~owners.o.valid),
+        ]
+        return m

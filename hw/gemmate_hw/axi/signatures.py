@@ -1,0 +1,92 @@
+"""AXI buses as a master sees them, and the streams that stand in for them inside the core."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any
+
+from amaranth import Mux, Value
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..spec.bitfields import WORD_BITS, WORD_BYTES
+from ..spec.geometry import ADDRESS_BITS, BURST_BEATS, log2
+from ..spec.registers import CONTROL_ADDRESS_BITS, Cause
+
+ID_BITS = 1
+_INCR = 0b01
+_BUFFERABLE_MODIFIABLE = 0b0011
+"""What the Zynq's high-performance ports want; an interconnect may upsize only with it."""
+
+
+class Response(IntEnum):
+    OKAY = 0
+    EXOKAY = 1
+    SLVERR = 2
+    DECERR = 3
+
+
+def cause_of(response: Value) -> Value:
+    """The fault that a response stands for, or none."""
+    error = Mux(response == Response.DECERR, Cause.DECERR, Cause.SLVERR)
+    return Mux(response >= Response.SLVERR, error, Cause.NONE)
+
+
+def _channel(prefix: str, flow: Any, **widths: int) -> dict[str, Any]:
+    members = {prefix + name: flow(width) for name, width in {**widths, "valid": 1}.items()}
+    return members | {prefix + "ready": flow.flip()(1)}
+
+
+def _address_channel(prefix: str) -> dict[str, Any]:
+    widths = {"len": 8, "size": 3, "burst": 2, "lock": 1, "cache": 4, "prot": 3, "qos": 4}
+    return _channel(prefix, Out, id=ID_BITS, addr=ADDRESS_BITS, **widths)
+
+
+def axi_read(bus_bytes: int) -> wiring.Signature:
+    """The AR and R channels."""
+    response = _channel("r", In, id=ID_BITS, data=8 * bus_bytes, resp=2, last=1)
+    return wiring.Signature(_address_channel("ar") | response)
+
+
+def axi_write(bus_bytes: int) -> wiring.Signature:
+    """The AW, W and B channels."""
+    beats = _channel("w", Out, data=8 * bus_bytes, strb=bus_bytes, last=1)
+    return wiring.Signature(_address_channel("aw") | beats | _channel("b", In, id=ID_BITS, resp=2))
+
+
+def axi(bus_bytes: int) -> wiring.Signature:
+    """A whole AXI4 bus."""
+    return wiring.Signature({**axi_write(bus_bytes).members, **axi_read(bus_bytes).members})
+
+
+AXI_LITE = wiring.Signature(
+    _channel("aw", Out, addr=CONTROL_ADDRESS_BITS, prot=3)
+    | _channel("w", Out, data=WORD_BITS, strb=WORD_BYTES)
+    | _channel("b", In, resp=2)
+    | _channel("ar", Out, addr=CONTROL_ADDRESS_BITS, prot=3)
+    | _channel("r", In, data=WORD_BITS, resp=2)
+)
+
+
+def burst_attributes(bus: Any, prefix: str, bus_bytes: int) -> list[Any]:
+    """Assignments of what every burst has in common. The other attributes are zero."""
+    values = {"size": log2(bus_bytes), "burst": _INCR, "cache": _BUFFERABLE_MODIFIABLE}
+    return [getattr(bus, prefix + name).eq(value) for name, value in values.items()]
+
+
+BURST = data.StructLayout({"address": ADDRESS_BITS, "len": range(BURST_BEATS)})
+"""``len + 1`` beats from an address that is a multiple of the bus width."""
+
+
+def read_beat(bus_bytes: int) -> data.StructLayout:
+    return data.StructLayout({"data": 8 * bus_bytes, "response": 2, "last": 1})
+
+
+def read_client(bus_bytes: int) -> wiring.Signature:
+    """A stage's read master: it asks for bursts and takes their beats, in order."""
+    return wiring.Signature(
+        {
+            "bursts": Out(stream.Signature(BURST)),
+            "beats": In(stream.Signature(read_beat(bus_bytes))),
+        }
+    )

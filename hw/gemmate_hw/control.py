@@ -1,0 +1,178 @@
+"""The control block: registers, the job queue, counters and the interrupt."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Module, Mux, ResetInserter, Signal, Value
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from .axi.signatures import AXI_LITE
+from .axi.slave import LiteSlave
+from .core.core import CORE_CONTROL
+from .parts import Queue, fires, layout_of, register
+from .spec import registers
+from .spec.bitfields import WORD_BITS, WORD_BYTES
+from .spec.geometry import ADDRESS_BITS, QUEUES, Geometry, Stage, log2
+from .spec.job import fingerprint
+from .spec.registers import REGISTERS, Access, Cause
+
+
+class Control(wiring.Component):
+    """Run queued jobs on the core one after another, and serve the registers of ``spec.registers``.
+
+    The core is in reset between jobs. A job starts two cycles after its register write. After a
+    fault or an abort, it ends only when the ports have nothing open. ``read_beats`` and
+    ``write_beats`` have a bit for each port, high as a beat moves.
+    """
+
+    def __init__(self, *, geometry: Geometry) -> None:
+        self._geometry = geometry
+        ports = geometry.config.memory_ports
+        super().__init__(
+            {
+                "bus": In(AXI_LITE),
+                "interrupt": Out(1),
+                "core": Out(CORE_CONTROL),
+                "core_reset": Out(1, init=1),
+                "read_beats": In(ports),
+                "write_beats": In(ports),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        m.submodules.slave = slave = LiteSlave()
+        wiring.connect(m, wiring.flipped(self.bus), slave.bus)
+
+        def strobe(access: Any, name: str) -> Value:
+            return access.strobe & (access.index == REGISTERS[name].offset // WORD_BYTES)
+
+        def written(name: str) -> Any:
+            """The register's fields in the cycle of a write, and zero otherwise."""
+            layout = layout_of(REGISTERS[name].format)
+            return layout(Mux(strobe(slave.write, name), slave.write.data[: layout.size], 0))
+
+        m.submodules.jobs = jobs = Queue(ADDRESS_BITS, depth=registers.JOB_QUEUE_DEPTH)
+        m.d.comb += [
+            jobs.i.valid.eq(strobe(slave.write, "job")),
+            jobs.i.payload.eq(slave.write.data),
+        ]
+        starts, ends = fires(jobs.o), Signal()
+        values: dict[str, Any] = {
+            "magic": registers.MAGIC,
+            "fingerprint": fingerprint(self._geometry.config),
+            **{f"{q.name.lower()}_retired": self.core.retired[q] for q in QUEUES},
+            **self._run(m, jobs, written("command"), ends),
+            **self._count(m, starts, strobe(slave.read, "mark")),
+        }
+
+        enabled, raised = Signal(), Signal()
+        with m.If(strobe(slave.write, "irq_enable")):
+            m.d.sync += enabled.eq(written("irq_enable").done)
+        m.d.sync += [
+            raised.eq(ends | raised & ~written("irq_status").done),
+            self.interrupt.eq(enabled & raised),
+        ]
+        values |= {"irq_enable": enabled, "irq_status": raised}
+
+        with m.Switch(slave.read.index):
+            for name, entry in REGISTERS.items():
+                if entry.access is not Access.WRITE:
+                    with m.Case(entry.offset // WORD_BYTES):
+                        m.d.comb += [slave.read.data.eq(values[name]), slave.read.ok.eq(1)]
+        writable = [
+            r.offset // WORD_BYTES for r in REGISTERS.values() if r.access is not Access.READ
+        ]
+        refused = jobs.i.valid & ~jobs.i.ready
+        m.d.comb += slave.write.ok.eq(slave.write.index.matches(*writable) & ~refused)
+        return m
+
+    def _run(self, m: Module, jobs: Queue, command: Any, ends: Signal) -> dict[str, Any]:
+        """Start and end the jobs. Gives the registers that tell of them."""
+        core = self.core
+        status, fault = Signal(layout_of(registers.STATUS)), Signal(layout_of(registers.FAULT))
+        fault_index, queued, ended = Signal(WORD_BITS), Signal(WORD_BITS), Signal(WORD_BITS)
+        with m.FSM():
+            with m.State("idle"):
+                m.d.comb += jobs.o.ready.eq(~status.fault)
+                with m.If(command.clear):
+                    m.d.sync += [fault.eq(0), fault_index.eq(0)]
+                with m.If(fires(jobs.o)):
+                    m.d.sync += [core.job.eq(jobs.o.payload), self.core_reset.eq(0)]
+                    m.next = "run"
+            with m.State("run"):
+                with m.If(core.done):
+                    m.d.comb += ends.eq(1)
+                    m.next = "idle"
+                with m.Elif((core.fault.cause != Cause.NONE) | command.abort):
+                    faulted = core.fault.cause != Cause.NONE
+                    m.d.sync += [
+                        fault.cause.eq(Mux(faulted, core.fault.cause, Cause.ABORT)),
+                        fault.stage.eq(Mux(faulted, core.fault_stage, Stage.COMPUTE)),
+                        fault_index.eq(Mux(faulted, core.fault.index, core.retired[Stage.COMPUTE])),
+                        core.halt.eq(1),
+                    ]
+                    m.next = "drain"
+            with m.State("drain"):
+                with m.If(core.quiet):
+                    m.d.comb += ends.eq(1)
+                    m.next = "idle"
+        # `halt` outlasts the job by a cycle, until the core's reset has taken hold.
+        with m.If(self.core_reset):
+            m.d.sync += core.halt.eq(0)
+        with m.If(ends):
+            m.d.sync += [self.core_reset.eq(1), ended.eq(ended + 1)]
+        with m.If(fires(jobs.i)):
+            m.d.sync += queued.eq(queued + 1)
+        m.d.comb += [
+            status.busy.eq(jobs.o.valid | ~self.core_reset),
+            status.full.eq(~jobs.i.ready),
+            status.fault.eq(self.core_reset & (fault.cause != Cause.NONE)),
+        ]
+        return {
+            "status": status,
+            "fault": fault,
+            "fault_index": fault_index,
+            "jobs_queued": queued,
+            "jobs_ended": ended,
+        }
+
+    def _count(self, m: Module, starts: Value, takes_mark: Value) -> dict[str, Any]:
+        """Count the running job's events. Gives the counters' registers."""
+        running = ~self.core_reset
+
+        def counter(name: str, event: Value, bits: int = WORD_BITS) -> Signal:
+            count, happened = Signal(bits, name=name), register(m, event & running, f"{name}_event")
+            with m.If(starts):
+                m.d.sync += count.eq(0)
+            with m.Elif(happened):
+                m.d.sync += count.eq(count + 1)
+            return count
+
+        values: dict[str, Any] = dict.fromkeys(registers.COUNTERS, 0)
+        for stage in Stage:
+            for kind, events in {"busy": self.core.busy, "stall": self.core.stalled}.items():
+                name = f"{stage.name.lower()}_{kind}_cycles"
+                values[name] = counter(name, events[stage])
+        lane_bits = log2(self._geometry.bus_bytes)
+        for kind, events in {"read": self.read_beats, "write": self.write_beats}.items():
+            for port, event in enumerate(events):
+                beats = counter(f"port{port}_{kind}_beats", event, WORD_BITS - lane_bits)
+                values[f"port{port}_{kind}_bytes"] = beats.shift_left(lane_bits)
+
+        cycles = counter("cycles", running, 2 * WORD_BITS)
+        marks = Queue(WORD_BITS, depth=registers.MARK_DEPTH)
+        m.submodules.marks = ResetInserter(starts)(marks)
+        m.d.comb += [
+            marks.i.valid.eq(self.core.mark),
+            marks.i.payload.eq(cycles),
+            marks.o.ready.eq(takes_mark),
+        ]
+        return values | {
+            "cycles_low": cycles[:WORD_BITS],
+            "cycles_high": cycles[WORD_BITS:],
+            "marks": marks.level,
+            "mark": Mux(marks.o.valid, marks.o.payload, 0),
+        }

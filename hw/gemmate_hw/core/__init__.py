@@ -1,0 +1,1 @@
+"""Fetch, load, compute and store, with their buffers and queues."""

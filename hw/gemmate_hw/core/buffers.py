@@ -1,0 +1,276 @@
+"""The on-chip memories. Each has one write port and one read port, and no transparent reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth.lib import data, memory, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..parts import delay, lowest, register, rotate_bytes
+from ..spec.geometry import MAX_BUFFER_KIB, Buffer, Geometry, log2
+from ..spec.timing import RAM_CYCLES
+
+_ADDRESS_BITS = log2(MAX_BUFFER_KIB << 10)
+
+
+def write_port(width_bytes: int) -> stream.Signature:
+    """Writes of up to ``width_bytes``. The byte for address ``a`` is in lane ``a % width_bytes``.
+
+    ``address`` is that of the first byte. Only the input buffer lets a write wrap round the lanes.
+    """
+    fields = {"data": 8 * width_bytes, "strobe": width_bytes, "address": _ADDRESS_BITS}
+    return stream.Signature(data.StructLayout(fields))
+
+
+def read_port(items: int, shape: Any, *, lanes: int | None = None) -> wiring.Signature:
+    """Reads of one of ``items``, every cycle, with a fixed latency."""
+    item = In(shape) if lanes is None else In(shape).array(lanes)
+    return wiring.Signature({"index": Out(log2(items)), "data": item})
+
+
+def buffer_read_port(geometry: Geometry, buffer: Buffer) -> wiring.Signature:
+    """How compute reads a buffer; or store, the output buffer."""
+    size, access = geometry.size_bytes[buffer], geometry.access_bytes[buffer]
+    if buffer is Buffer.INPUT:
+        return read_port(size // geometry.element_bytes, 8 * access)
+    if buffer is Buffer.WEIGHT:
+        return read_port(geometry.weight_tiles, 8 * access, lanes=geometry.config.block_out)
+    if buffer is Buffer.OUTPUT:
+        access = geometry.bus_bytes
+    return read_port(size // access, 8 * access)
+
+
+def _ram(
+    m: Module, name: str, *, words: int, data: Value, strobe: Value, write: Value, read: Value
+) -> Value:
+    """A RAM with byte enables. Gives the word at ``read``, ``RAM_CYCLES`` later."""
+    m.submodules[name] = ram = memory.Memory(shape=len(data), depth=words, init=[])
+    writer, reader = ram.write_port(granularity=len(data) // len(strobe)), ram.read_port()
+    m.d.comb += [
+        writer.addr.eq(write),
+        writer.data.eq(data),
+        writer.en.eq(strobe),
+        reader.addr.eq(read),
+    ]
+    return delay(m, reader.data, RAM_CYCLES - 1, f"{name}_word")
+
+
+def _widen(port: Any, word_bytes: int) -> tuple[Value, Value]:
+    """A write's data and strobes, across a whole word."""
+    write = port.payload
+    width = len(write.strobe)
+    part = write.address[log2(width) : log2(word_bytes)]
+    parts = range(word_bytes // width)
+    strobe = Cat(Mux(port.valid & (part == index), write.strobe, 0) for index in parts)
+    return write.data.replicate(len(parts)), strobe
+
+
+def _narrow(m: Module, word: Value, part: Value, name: str) -> Value:
+    """The part of a word that was asked for ``RAM_CYCLES`` ago."""
+    if not len(part):
+        return word
+    return word.word_select(delay(m, part, RAM_CYCLES, name), len(word) >> len(part))
+
+
+class WordBuffer(wiring.Component):
+    """A buffer of aligned words. Reads take ``RAM_CYCLES``.
+
+    Of several writers in a cycle the first wins, and the others wait. With ``columns``, only
+    those bytes of each word exist, and the rest read as zero.
+    """
+
+    def __init__(
+        self,
+        *,
+        size_bytes: int,
+        word_bytes: int,
+        read_bytes: int,
+        write_bytes: Sequence[int],
+        columns: Sequence[int] | None = None,
+    ) -> None:
+        if max(read_bytes, *write_bytes) > word_bytes:
+            raise ValueError(f"a port is wider than the {word_bytes}-byte word")
+        self._words, self._word_bytes, self._columns = size_bytes // word_bytes, word_bytes, columns
+        self._part_bits = log2(word_bytes // read_bytes)
+        self._writers = [f"write{index}" for index in range(len(write_bytes))]
+        writers = {n: In(write_port(w)) for n, w in zip(self._writers, write_bytes, strict=True)}
+        super().__init__(
+            {"read": In(read_port(size_bytes // read_bytes, 8 * read_bytes)), **writers}
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        *others, fallback = ports = [getattr(self, name) for name in self._writers]
+        for index, port in enumerate(ports):
+            m.d.comb += port.ready.eq(~Cat(ahead.valid for ahead in ports[:index]).any())
+        chosen = [*_widen(fallback, self._word_bytes), fallback.payload.address]
+        for port in reversed(others):
+            offered = [*_widen(port, self._word_bytes), port.payload.address]
+            chosen = [Mux(port.valid, new, old) for new, old in zip(offered, chosen, strict=True)]
+        word, strobe, address = chosen
+
+        columns = self._columns or range(self._word_bytes)
+        stored = _ram(
+            m,
+            "ram",
+            words=self._words,
+            data=Cat(word.word_select(column, 8) for column in columns),
+            strobe=Cat(strobe[column] for column in columns),
+            write=address[log2(self._word_bytes) :],
+            read=self.read.index[self._part_bits :],
+        )
+        found = {column: stored.word_select(index, 8) for index, column in enumerate(columns)}
+        whole = Cat(found.get(column, Const(0, 8)) for column in range(self._word_bytes))
+        part = self.read.index[: self._part_bits]
+        m.d.comb += self.read.data.eq(_narrow(m, whole, part, "part"))
+        return m
+
+
+class WeightBuffer(wiring.Component):
+    """One RAM for each output lane: a write fills one lane's row, and a read gives a whole tile.
+
+    So weights load from plain ``[N, K]`` rows. Reads take ``RAM_CYCLES``; writes never wait.
+    """
+
+    def __init__(self, *, geometry: Geometry) -> None:
+        self._geometry = geometry
+        super().__init__(
+            {
+                "read": In(buffer_read_port(geometry, Buffer.WEIGHT)),
+                "write0": In(write_port(geometry.bus_bytes)),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        geometry = self._geometry
+        word_bytes, lane_bits = geometry.word_bytes[Buffer.WEIGHT], log2(geometry.weight_lane_bytes)
+        part_bits = log2(word_bytes // geometry.tile_row_bytes)
+        word, strobe = _widen(self.write0, word_bytes)
+        address = self.write0.payload.address
+        m.d.comb += self.write0.ready.eq(1)
+        for lane, row in enumerate(self.read.data):
+            stored = _ram(
+                m,
+                f"lane{lane}",
+                words=geometry.weight_lane_bytes // word_bytes,
+                data=word,
+                strobe=Mux(address[lane_bits:] == lane, strobe, 0),
+                write=address[log2(word_bytes) : lane_bits],
+                read=self.read.index[part_bits:],
+            )
+            m.d.comb += row.eq(_narrow(m, stored, self.read.index[:part_bits], f"part{lane}"))
+        return m
+
+
+class InputBuffer(wiring.Component):
+    """A byte-addressed buffer: even and odd words lie in two banks, so any access may span two.
+
+    Reads take ``INPUT_CYCLES``. ``write0`` wins over ``write1``.
+    """
+
+    def __init__(self, *, geometry: Geometry) -> None:
+        self._geometry = geometry
+        super().__init__(
+            {
+                "read": In(buffer_read_port(geometry, Buffer.INPUT)),
+                "write0": In(write_port(geometry.bus_bytes)),
+                "write1": In(write_port(geometry.bus_bytes)),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        geometry = self._geometry
+        bus_bytes, word_bytes = geometry.bus_bytes, geometry.word_bytes[Buffer.INPUT]
+        lane_bits, pair_bits = log2(bus_bytes), log2(2 * word_bytes)
+
+        write = Signal.like(self.write0.payload)
+        m.d.comb += [
+            write.eq(Mux(self.write0.valid, self.write0.payload, self.write1.payload)),
+            self.write0.ready.eq(1),
+            self.write1.ready.eq(~self.write0.valid),
+        ]
+        # A pair of words is a ring of bus-wide parts. Lanes that wrapped go to the next part.
+        parts = 2 * word_bytes // bus_bytes
+        strobe = Mux(self.write0.valid | self.write1.valid, write.strobe, 0)
+        wrapped, part = (
+            lowest(write.address[:lane_bits], bus_bytes),
+            write.address[lane_bits:pair_bits],
+        )
+        strobes = Cat(
+            Mux(
+                part == index,
+                strobe & ~wrapped,
+                Mux(part == (index - 1) % parts, strobe & wrapped, 0),
+            )
+            for index in range(parts)
+        )
+
+        address = Cat(Const(0, log2(geometry.element_bytes)), self.read.index)
+        banks = []
+        for index, name in enumerate(("even", "odd")):
+            ahead = 0 if index else word_bytes  # From an odd word, the next even one is a row on.
+            banks.append(
+                _ram(
+                    m,
+                    name,
+                    words=geometry.size_bytes[Buffer.INPUT] // (2 * word_bytes),
+                    data=write.data.replicate(parts // 2),
+                    strobe=strobes.word_select(index, word_bytes),
+                    write=(write.address + ahead)[pair_bits:],
+                    read=(address + ahead)[pair_bits:],
+                )
+            )
+
+        # Rotate in two steps: by multiples of `grain` bytes, then by the rest.
+        vector_bytes, fine_bits = geometry.access_bytes[Buffer.INPUT], (pair_bits + 1) // 2
+        grain = 1 << fine_bits
+        offset = delay(m, address[:pair_bits], RAM_CYCLES, "offset")
+        near = rotate_bytes(
+            Cat(banks), offset[fine_bits:], unit_bytes=grain, keep_bytes=vector_bytes + grain - 1
+        )
+        fine = register(m, offset[:fine_bits], "fine")
+        vector = rotate_bytes(register(m, near, "near"), fine, keep_bytes=vector_bytes)
+        m.d.comb += self.read.data.eq(register(m, vector, "vector"))
+        return m
+
+
+class TableBuffer(wiring.Component):
+    """The lookup tables, with a copy for each lane of a slice. Reads take ``RAM_CYCLES``.
+
+    A write stays inside one entry, and never waits.
+    """
+
+    def __init__(self, *, geometry: Geometry) -> None:
+        self._geometry = geometry
+        super().__init__(
+            {
+                "read": In(buffer_read_port(geometry, Buffer.TABLE)).array(geometry.slice_lanes),
+                "write0": In(write_port(geometry.bus_bytes)),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        geometry, write = self._geometry, self.write0.payload
+        entry_bytes = geometry.element_bytes
+        part = write.address[log2(entry_bytes) : log2(geometry.bus_bytes)]
+        entry = write.data.word_select(part, 8 * entry_bytes)
+        strobe = Mux(self.write0.valid, write.strobe.word_select(part, entry_bytes), 0)
+        m.d.comb += self.write0.ready.eq(1)
+        for lane, port in enumerate(self.read):
+            stored = _ram(
+                m,
+                f"lane{lane}",
+                words=geometry.size_bytes[Buffer.TABLE] // entry_bytes,
+                data=entry,
+                strobe=strobe,
+                write=write.address[log2(entry_bytes) :],
+                read=port.index,
+            )
+            m.d.comb += port.data.eq(stored)
+        return m

@@ -1,0 +1,79 @@
+"""The compute stage."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Module
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..parts import delay, pass_through
+from ..spec import timing
+from ..spec.geometry import Buffer, Geometry
+from .accumulators import Accumulators, Slicer
+from .array import MacArray
+from .buffers import buffer_read_port
+from .sequencer import Sequencer, compute_layout
+from .writeback import Writeback, writeback_ports
+
+
+class Compute(wiring.Component):
+    """Run ``GEMM``, ``DEPTHWISE`` and ``ALU`` instructions, one step a cycle.
+
+    Only the sequencer waits. Behind it, every signal is delayed to meet its data, settings
+    included, so the array does not drain between instructions. ``retire`` is high as an
+    instruction's last slice leaves the epilogue.
+    """
+
+    def __init__(self, *, geometry: Geometry) -> None:
+        self._geometry = geometry
+        super().__init__(
+            {
+                "i": In(stream.Signature(compute_layout(geometry))),
+                "retire": Out(1),
+                "input": Out(buffer_read_port(geometry, Buffer.INPUT)),
+                "weight": Out(buffer_read_port(geometry, Buffer.WEIGHT)),
+                **writeback_ports(geometry),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        geometry = self._geometry
+        m.submodules.sequencer = sequencer = Sequencer(geometry=geometry)
+        m.submodules.array = array = MacArray(geometry=geometry)
+        m.submodules.accumulators = accumulators = Accumulators(geometry=geometry)
+        m.submodules.slicer = slicer = Slicer(geometry=geometry)
+        m.submodules.writeback = writeback = Writeback(geometry=geometry)
+        wiring.connect(m, wiring.flipped(self.i), sequencer.i)
+        wiring.connect(m, slicer.o, writeback.i)
+        for name in writeback_ports(geometry):
+            pass_through(m, getattr(writeback, name), getattr(self, name))
+
+        # When a step's tile is asked for, its sums are ready, and its slices are announced.
+        weight_cycles = timing.INPUT_CYCLES + timing.OPERAND_CYCLES - timing.RAM_CYCLES
+        sum_cycles = timing.INPUT_CYCLES + timing.array_cycles(geometry)
+        slicer_cycles = sum_cycles + timing.ACCUMULATE_CYCLES - timing.ALU_OPERAND_CYCLES - 1
+
+        step, valid = sequencer.o.payload, sequencer.o.valid
+        m.d.comb += [
+            self.input.index.eq(step.input),
+            self.weight.index.eq(delay(m, step.weight, weight_cycles, "weight")),
+            array.x.eq(self.input.data),
+            accumulators.valid.eq(delay(m, valid, sum_cycles, "step", reset=True)),
+            slicer.i.valid.eq(delay(m, valid & step.finish, slicer_cycles, "finishes", reset=True)),
+            slicer.i.payload.eq(delay(m, sequencer.result, slicer_cycles, "result")),
+            self.retire.eq(writeback.retire),
+        ]
+        for name in ("zero_point", "valid", "lanewise", "unweighted"):
+            m.d.comb += getattr(array, name).eq(delay(m, step[name], timing.INPUT_CYCLES, name))
+        for name in ("first", "finish", "reduce"):
+            m.d.comb += getattr(accumulators, name).eq(delay(m, step[name], sum_cycles, name))
+        for sinks, sources in (
+            (array.w, self.weight.data),
+            (accumulators.sums, array.sums),
+            (writeback.values, accumulators.slice),
+        ):
+            m.d.comb += [sink.eq(source) for sink, source in zip(sinks, sources, strict=True)]
+        return m

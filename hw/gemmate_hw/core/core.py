@@ -1,0 +1,156 @@
+"""One core: the stages, their queues and buffers, and their memory ports."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Cat, Module, Signal
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from ..axi.reader import Reader
+from ..axi.signatures import axi
+from ..axi.writer import Writer
+from ..parts import register
+from ..spec.bitfields import WORD_BYTES
+from ..spec.encoding import TOKEN_BITS, encoding_of
+from ..spec.geometry import ADDRESS_BITS, PORT_STAGES, QUEUES, Geometry, Stage, log2
+from ..spec.registers import Cause
+from .compute import Compute
+from .datapath import add_buffers
+from .fetch import Fetch
+from .load import Load
+from .queues import InstructionQueue
+from .runs import FAULT
+from .store import Store
+
+CORE_CONTROL = wiring.Signature(
+    {
+        "job": Out(ADDRESS_BITS),
+        "halt": Out(1),
+        "quiet": In(1),
+        "done": In(1),
+        "fault": In(FAULT),
+        "fault_stage": In(range(len(Stage))),
+        "mark": In(1),
+        "retired": In(TOKEN_BITS).array(len(QUEUES)),
+        "busy": In(len(Stage)),
+        "stalled": In(len(Stage)),
+    }
+)
+"""A core, as the control block sees it."""
+
+
+class Core(wiring.Component):
+    """Coming out of reset, run the one job at ``job``, and then hold ``done`` or ``fault``.
+
+    With ``halt``, no new burst starts. Once the ports are ``quiet`` too, a reset is safe.
+    """
+
+    def __init__(self, *, geometry: Geometry) -> None:
+        self._geometry = geometry
+        ports = Out(axi(geometry.bus_bytes)).array(geometry.config.memory_ports)
+        super().__init__({"control": In(CORE_CONTROL), "ports": ports})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        geometry, control = self._geometry, self.control
+        m.submodules.load = load = Load(geometry=geometry, queue=Stage.LOAD)
+        m.submodules.weights = weights = Load(geometry=geometry, queue=Stage.WEIGHTS)
+        m.submodules.compute = compute = Compute(geometry=geometry)
+        m.submodules.store = store = Store(geometry=geometry)
+        m.submodules.writer = writer = Writer(bus_bytes=geometry.bus_bytes)
+        movers = {Stage.LOAD: load, Stage.WEIGHTS: weights, Stage.STORE: store}
+        m.submodules.fetch = fetch = Fetch(geometry=geometry, lookups=len(movers))
+        add_buffers(m, geometry, load=load, weights=weights, compute=compute, store=store)
+        for mover, lookup in zip(movers.values(), fetch.regions, strict=True):
+            wiring.connect(m, mover.region, lookup)
+        self._add_ports(m, {Stage.FETCH: fetch, Stage.LOAD: load, Stage.WEIGHTS: weights}, writer)
+
+        encoding = encoding_of(geometry.config)
+        for stage, unit in {**movers, Stage.COMPUTE: compute}.items():
+            bits = encoding.compute if stage is Stage.COMPUTE else encoding.transfer
+            m.submodules[f"{stage.name.lower()}_queue"] = queue = InstructionQueue(bits=bits)
+            wiring.connect(m, fetch.o[stage], queue.i)
+            wiring.connect(m, queue.o, unit.i)
+            m.d.comb += [
+                Cat(queue.progress).eq(Cat(control.retired)),
+                queue.retire.eq(writer.retire if stage is Stage.STORE else unit.retire),
+                control.retired[stage].eq(queue.retired),
+                control.busy[stage].eq(queue.busy),
+                control.stalled[stage].eq(queue.stalled),
+            ]
+        m.d.comb += [
+            fetch.job.eq(control.job),
+            control.mark.eq(writer.mark),
+            control.busy[Stage.FETCH].eq(~fetch.done & ~fetch.stalled),
+            control.stalled[Stage.FETCH].eq(fetch.stalled),
+        ]
+
+        faults = [(Stage.FETCH, fetch.fault.cause, fetch.fault.index)]
+        for stage, mover in movers.items():
+            bus_fault = writer.fault if stage is Stage.STORE else mover.bus_fault
+            faults.append((stage, mover.range_fault.cause, mover.range_fault.index))
+            faults.append((stage, bus_fault, control.retired[stage]))
+        for stage, cause, index in faults:
+            with m.If(cause != Cause.NONE):
+                m.d.comb += [
+                    control.fault.cause.eq(cause),
+                    control.fault.index.eq(index),
+                    control.fault_stage.eq(stage),
+                ]
+
+        self._finish(m, fetch, store, writer)
+        return m
+
+    def _add_ports(self, m: Module, clients: dict[Stage, Any], writer: Writer) -> None:
+        """Put each stage's master on its port. Channels that no stage uses stay at zero."""
+        halves = []
+        for index, stages in enumerate(PORT_STAGES[len(self.ports)]):
+            if Stage.STORE in stages:
+                halves.append((writer, self.ports[index]))
+            if readers := [clients[stage] for stage in stages if stage in clients]:
+                reader = Reader(bus_bytes=self._geometry.bus_bytes, clients=len(readers))
+                m.submodules[f"reader{index}"] = reader
+                for client, port in zip(readers, reader.clients, strict=True):
+                    wiring.connect(m, client.memory, port)
+                halves.append((reader, self.ports[index]))
+        for half, port in halves:
+            m.d.comb += half.halt.eq(self.control.halt)
+            for name, member in half.bus.signature.members.items():
+                inner, outer = getattr(half.bus, name), getattr(port, name)
+                m.d.comb += outer.eq(inner) if member.flow is Out else inner.eq(outer)
+        m.d.comb += self.control.quiet.eq(Cat(half.quiet for half, _ in halves).all())
+
+    def _finish(self, m: Module, fetch: Fetch, store: Store, writer: Writer) -> None:
+        """Once every instruction has retired, make the descriptor's closing write."""
+        bus_bytes, head = self._geometry.bus_bytes, fetch.head
+        drained = Signal()
+        m.d.sync += drained.eq(fetch.done & (Cat(fetch.dispatched) == Cat(self.control.retired)))
+        lane = head.notify_address[log2(WORD_BYTES) : log2(bus_bytes)]
+        strobe = Cat((lane == at).replicate(WORD_BYTES) for at in range(bus_bytes // WORD_BYTES))
+        strobe = register(m, strobe, "notify_strobe")
+
+        wiring.connect(m, store.o, writer.i)
+        with m.FSM():
+            with m.State("run"):
+                with m.If(drained & head.notify[0]):
+                    m.next = "notify"
+                with m.Elif(drained):
+                    m.next = "done"
+            with m.State("notify"):  # The writer is empty, and so ready.
+                beat = writer.i.payload
+                m.d.comb += [
+                    writer.i.valid.eq(1),
+                    beat.data.eq(head.notify_value.replicate(bus_bytes // WORD_BYTES)),
+                    beat.strobe.eq(strobe),
+                    beat.address.eq(head.notify_address),
+                    beat.end.eq(1),
+                    beat.ending.eq(beat.ending.shape().const({"retire": 1})),
+                ]
+                m.next = "await"
+            with m.State("await"):
+                with m.If(writer.retire):
+                    m.next = "done"
+            with m.State("done"):
+                m.d.comb += self.control.done.eq(1)

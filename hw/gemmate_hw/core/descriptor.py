@@ -1,0 +1,95 @@
+"""The running job's descriptor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Cat, Module, Signal, Value
+from amaranth.lib import data, memory, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..parts import copy_fields, layout_of
+from ..spec.bitfields import WORD_BITS, WORD_BYTES
+from ..spec.encoding import OFFSET_BITS
+from ..spec.geometry import ADDRESS_BITS, log2
+from ..spec.isa import REGIONS
+from ..spec.job import DESCRIPTOR, DESCRIPTOR_VERSION, DESCRIPTOR_WORDS, JOB_ALIGN_BYTES, REGION
+from ..spec.registers import Cause
+from .runs import REGION_LOOKUP
+
+HEAD = layout_of(DESCRIPTOR)
+_ENTRY = data.StructLayout({"base": ADDRESS_BITS, "size_bytes": OFFSET_BITS})
+
+
+def misplaced(address: Value, align_bytes: int, size_bytes: Any) -> Value:
+    """Whether a span is misaligned, or reaches past the last address."""
+    past = address[:ADDRESS_BITS] + size_bytes > 1 << ADDRESS_BITS
+    return address[: log2(align_bytes)].any() | address[ADDRESS_BITS:].any() | past
+
+
+class Descriptor(wiring.Component):
+    """Take one descriptor's words, one a cycle, check them, and keep the head and the regions.
+
+    Two cycles after the last word, either ``loaded`` or ``fault`` holds for good.
+    """
+
+    def __init__(self, *, fingerprint: int, lookups: int) -> None:
+        self._fingerprint = fingerprint
+        super().__init__(
+            {
+                "i": In(stream.Signature(WORD_BITS, always_ready=True)),
+                "head": Out(HEAD),
+                "regions": In(REGION_LOOKUP).array(lookups),
+                "loaded": Out(1),
+                "fault": Out(range(len(Cause))),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        head, region = self.head, Signal(layout_of(REGION), reset_less=True)
+        count = Signal(range(DESCRIPTOR_WORDS + 1))
+        in_regions = count >= DESCRIPTOR.words
+        table_word = (count - DESCRIPTOR.words).as_unsigned()
+        field, number = table_word[: log2(REGION.words)], table_word[log2(REGION.words) :]
+
+        m.submodules.table = table = memory.Memory(shape=_ENTRY, depth=REGIONS, init=[])
+        writer = table.write_port()
+        m.d.comb += copy_fields(writer.data, region)
+        m.d.sync += [
+            writer.en.eq(self.i.valid & in_regions & field.all()),
+            writer.addr.eq(number),
+        ]
+        for lookup in self.regions:
+            reader = table.read_port(domain="comb")
+            m.d.comb += [
+                reader.addr.eq(lookup.index),
+                Cat(lookup.base, lookup.size_bytes).eq(reader.data),
+            ]
+
+        with m.If(self.i.valid):
+            m.d.sync += count.eq(count + 1)
+            for index in range(DESCRIPTOR.words):
+                with m.If(count == index):
+                    m.d.sync += head.as_value().word_select(index, WORD_BITS).eq(self.i.payload)
+            for index in range(REGION.words):
+                with m.If(field == index):
+                    m.d.sync += region.as_value().word_select(index, WORD_BITS).eq(self.i.payload)
+
+        bad_head = (
+            misplaced(
+                head.code_address, JOB_ALIGN_BYTES, head.code_words.shift_left(log2(WORD_BYTES))
+            )
+            | (head.notify > 1)
+            | head.notify[0] & misplaced(head.notify_address, WORD_BYTES, 0)
+        )
+        with m.If(writer.en & (self.fault == Cause.NONE)):
+            with m.If(head.version != DESCRIPTOR_VERSION):
+                m.d.sync += self.fault.eq(Cause.DESCRIPTOR)
+            with m.Elif(head.fingerprint != self._fingerprint):
+                m.d.sync += self.fault.eq(Cause.FINGERPRINT)
+            with m.Elif(bad_head | misplaced(region.base, 1, region.size_bytes)):
+                m.d.sync += self.fault.eq(Cause.DESCRIPTOR)
+            with m.Elif(count == DESCRIPTOR_WORDS):
+                m.d.sync += self.loaded.eq(1)
+        return m

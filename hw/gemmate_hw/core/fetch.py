@@ -1,0 +1,98 @@
+"""The fetch stage: a job's descriptor, then its instructions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Cat, Module, Mux, Signal
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..axi.signatures import read_client
+from ..parts import pass_through
+from ..spec.bitfields import WORD_BITS
+from ..spec.encoding import TOKEN_BITS, encoding_of
+from ..spec.geometry import ADDRESS_BITS, QUEUES, Geometry
+from ..spec.job import DESCRIPTOR_BYTES, DESCRIPTOR_WORDS, JOB_ALIGN_BYTES, fingerprint
+from ..spec.registers import Cause
+from .descriptor import HEAD, Descriptor, misplaced
+from .dispatch import Dispatcher
+from .runs import FAULT, REGION_LOOKUP
+from .words import WordReader
+
+
+class Fetch(wiring.Component):
+    """Coming out of reset, fetch the job whose descriptor is at ``job``. One word a cycle.
+
+    It ends with ``done``, when ``dispatched`` counts all of each queue's instructions, or with
+    ``fault``. ``stalled``: a queue is full.
+    """
+
+    def __init__(self, *, geometry: Geometry, lookups: int) -> None:
+        self._geometry = geometry
+        super().__init__(
+            {
+                "job": In(ADDRESS_BITS),
+                "memory": Out(read_client(geometry.bus_bytes)),
+                "o": Out(stream.Signature(WORD_BITS)).array(len(QUEUES)),
+                "dispatched": Out(TOKEN_BITS).array(len(QUEUES)),
+                "head": Out(HEAD),
+                "regions": In(REGION_LOOKUP).array(lookups),
+                "done": Out(1),
+                "stalled": Out(1),
+                "fault": Out(FAULT),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        config = self._geometry.config
+        m.submodules.reader = reader = WordReader(bus_bytes=self._geometry.bus_bytes)
+        m.submodules.descriptor = descriptor = Descriptor(
+            fingerprint=fingerprint(config), lookups=len(self.regions)
+        )
+        m.submodules.dispatcher = dispatcher = Dispatcher(encoding=encoding_of(config))
+        wiring.connect(m, reader.memory, wiring.flipped(self.memory))
+        pass_through(m, descriptor.regions, self.regions)
+        pass_through(m, dispatcher.o, self.o)
+        head, span, bad_job = descriptor.head, reader.i.payload, Signal()
+        m.d.comb += [
+            self.head.eq(head),
+            Cat(self.dispatched).eq(Cat(dispatcher.dispatched)),
+            descriptor.i.payload.eq(reader.o.payload.data),
+            dispatcher.i.payload.eq(reader.o.payload),
+            self.stalled.eq(Cat(out.valid & ~out.ready for out in self.o).any()),
+            span.address.eq(Mux(descriptor.loaded, head.code_address, self.job)),
+            span.words.eq(Mux(descriptor.loaded, head.code_words, DESCRIPTOR_WORDS)),
+        ]
+
+        # The reader is idle, and so ready, whenever it is given a span.
+        with m.FSM():
+            with m.State("start"):
+                m.d.comb += bad_job.eq(misplaced(self.job, JOB_ALIGN_BYTES, DESCRIPTOR_BYTES))
+                with m.If(~bad_job):
+                    m.d.comb += reader.i.valid.eq(1)
+                    m.next = "descriptor"
+            with m.State("descriptor"):
+                m.d.comb += [descriptor.i.valid.eq(reader.o.valid), reader.o.ready.eq(1)]
+                with m.If(descriptor.loaded & (head.code_words == 0)):
+                    m.next = "done"
+                with m.Elif(descriptor.loaded):
+                    m.d.comb += reader.i.valid.eq(1)
+                    m.next = "code"
+            with m.State("code"):
+                m.d.comb += [
+                    dispatcher.i.valid.eq(reader.o.valid),
+                    reader.o.ready.eq(dispatcher.i.ready),
+                ]
+                with m.If(dispatcher.done):
+                    m.next = "done"
+            with m.State("done"):
+                m.d.comb += self.done.eq(1)
+
+        m.d.comb += self.fault.index.eq(dispatcher.fault.index)
+        start_fault = Mux(bad_job, Cause.DESCRIPTOR, Cause.NONE)
+        for cause in (reader.fault, dispatcher.fault.cause, descriptor.fault, start_fault):
+            with m.If(cause != Cause.NONE):
+                m.d.comb += self.fault.cause.eq(cause)
+        return m

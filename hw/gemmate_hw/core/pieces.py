@@ -1,0 +1,102 @@
+"""From runs to pieces: what a transfer can move in one cycle."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..parts import Queue, copy_fields, fires, select
+from ..spec.geometry import Buffer, Geometry, Stage, log2
+from .runs import (
+    FAULT,
+    KEPT_FIELDS,
+    REGION_LOOKUP,
+    RunWalker,
+    buffers_of,
+    run_layout,
+    transfer_layout,
+)
+
+_CARRIED = ("remote", "local", "on_chip", *KEPT_FIELDS)
+
+
+def piece_layout(geometry: Geometry) -> data.StructLayout:
+    """``length + 1`` bytes within one beat. The flags say what ends with them."""
+    fields = run_layout(geometry).members
+    ends = {"length": range(geometry.bus_bytes), "beat_end": 1, "burst_end": 1, "last": 1}
+    return data.StructLayout({**ends, **{name: fields[name] for name in _CARRIED}})
+
+
+def byte_lanes(first: Value, length: Value) -> Value:
+    """A bit for each bus lane in the ``length + 1`` from ``first``, wrapping round."""
+    lanes = Cat(length >= lane for lane in range(1 << len(first)))
+    return (lanes.replicate(2) << first)[len(lanes) : 2 * len(lanes)]
+
+
+class Cutter(wiring.Component):
+    """Cut transfers into pieces, one a cycle, eight cycles after the instruction.
+
+    A piece stays inside one beat and, but for the input buffer, inside one word of its buffer.
+    Joined runs share beats and bursts. A burst ends at each multiple of ``burst_bytes``. Both ends
+    are registered.
+    """
+
+    def __init__(self, *, geometry: Geometry, queue: Stage) -> None:
+        self._geometry, self._queue = geometry, queue
+        super().__init__(
+            {
+                "i": In(stream.Signature(transfer_layout(geometry))),
+                "o": Out(stream.Signature(piece_layout(geometry))),
+                "region": Out(REGION_LOOKUP),
+                "fault": Out(FAULT),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        geometry = self._geometry
+        lane_bits, burst_bits = log2(geometry.bus_bytes), log2(geometry.burst_bytes)
+        m.submodules.walker = walker = RunWalker(geometry=geometry, queue=self._queue)
+        m.submodules.runs = runs = Queue(run_layout(geometry), depth=2)
+        m.submodules.pieces = pieces = Queue(piece_layout(geometry), depth=2)
+        wiring.connect(m, wiring.flipped(self.i), walker.i)
+        wiring.connect(m, wiring.flipped(self.region), walker.region)
+        wiring.connect(m, walker.o, runs.i)
+        wiring.connect(m, pieces.o, wiring.flipped(self.o))
+        m.d.comb += self.fault.eq(walker.fault)
+
+        # What is left of the run. Like its length, the rooms are one less than a count of bytes.
+        rest = Signal(run_layout(geometry), reset_less=True)
+        beat_room = ~rest.remote[:lane_bits]
+        word_rooms = {
+            buffer: ~rest.local[: min(log2(geometry.word_bytes[buffer]), lane_bits)]
+            for buffer in buffers_of(self._queue)
+            if buffer is not Buffer.INPUT
+        }
+        word_room = select(rest.buffer, word_rooms, geometry.bus_bytes - 1)
+        room = Mux(word_room < beat_room, word_room, beat_room)
+        run_end = rest.length <= room
+
+        piece = pieces.i.payload
+        beat_full, breaks = piece.length == beat_room, run_end & ~rest.joined
+        m.d.comb += [
+            *copy_fields(piece, rest, _CARRIED),
+            piece.length.eq(Mux(run_end, rest.length, room)),
+            piece.beat_end.eq(beat_full | breaks),
+            piece.burst_end.eq(beat_full & rest.remote[lane_bits:burst_bits].all() | breaks),
+            piece.last.eq(run_end & rest.last),
+            runs.o.ready.eq(~pieces.i.valid | (pieces.i.ready & run_end)),
+        ]
+        with m.If(runs.o.ready):
+            m.d.sync += [pieces.i.valid.eq(runs.o.valid), rest.eq(runs.o.payload)]
+        with m.Elif(fires(pieces.i)):
+            taken = room + 1
+            m.d.sync += [
+                rest.remote.eq(rest.remote + taken),
+                rest.local.eq(rest.local + taken),
+                rest.length.eq(rest.length - taken),
+            ]
+        return m

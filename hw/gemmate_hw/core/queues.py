@@ -1,0 +1,78 @@
+"""Instruction queues, and the tokens that order them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Cat, Module, Signal
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..parts import Queue, fires, layout_of
+from ..spec.bitfields import WORD_BITS, Format
+from ..spec.encoding import QUEUE_WORDS, TOKEN_BITS, WAIT
+from ..spec.geometry import QUEUES
+from ..spec.isa import Opcode
+
+
+class InstructionQueue(wiring.Component):
+    """Buffer one stage's words, gather them into instructions, and hold each for its tokens.
+
+    One word a cycle, and one more cycle an instruction. The next instruction is gathered while
+    its tokens are still open, and is offered a cycle after ``progress`` meets the last of them.
+    ``busy``: the stage has an instruction that has not retired. ``stalled``: it has none, and a
+    token holds the next.
+    """
+
+    def __init__(self, *, bits: Format) -> None:
+        self._words = bits.words
+        super().__init__(
+            {
+                "i": In(stream.Signature(WORD_BITS)),
+                "o": Out(stream.Signature(layout_of(bits))),
+                "progress": In(TOKEN_BITS).array(len(QUEUES)),
+                "retire": In(1),
+                "retired": Out(TOKEN_BITS),
+                "busy": Out(1),
+                "stalled": Out(1),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        m.submodules.words = words = Queue(WORD_BITS, depth=QUEUE_WORDS)
+        wiring.connect(m, wiring.flipped(self.i), words.i)
+
+        gathered = Signal(self._words * WORD_BITS, reset_less=True)
+        count = Signal(range(self._words + 1))
+        waiting = Signal(len(QUEUES))
+        token = layout_of(WAIT)(words.o.payload)
+        whole, is_token = count == self._words, (count == 0) & (token.opcode == Opcode.WAIT)
+        m.d.comb += [
+            words.o.ready.eq(~whole & ~(is_token & waiting.bit_select(token.other, 1))),
+            self.o.valid.eq(whole & ~waiting.any()),
+            self.o.payload.eq(gathered),
+        ]
+        with m.If(fires(words.o) & ~is_token):
+            m.d.sync += [
+                gathered.eq(Cat(gathered[WORD_BITS:], words.o.payload)),
+                count.eq(count + 1),
+            ]
+
+        for other, progress in enumerate(self.progress):
+            needed = Signal(TOKEN_BITS, name=f"needed{other}", reset_less=True)
+            with m.If(fires(words.o) & is_token & (token.other == other)):
+                m.d.sync += [needed.eq(token.count), waiting[other].eq(1)]
+            with m.Elif(progress >= needed):
+                m.d.sync += waiting[other].eq(0)
+
+        issued = Signal(TOKEN_BITS)
+        with m.If(fires(self.o)):
+            m.d.sync += [count.eq(0), issued.eq(issued + 1)]
+        with m.If(self.retire):
+            m.d.sync += self.retired.eq(self.retired + 1)
+        m.d.comb += [
+            self.busy.eq(issued != self.retired),
+            self.stalled.eq(~self.busy & waiting.any()),
+        ]
+        return m

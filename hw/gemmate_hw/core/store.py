@@ -1,0 +1,85 @@
+"""The store stage: from the output buffer to DRAM, or back to the input buffer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Cat, Module, Mux, Signal
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..axi.writer import write_beat
+from ..parts import Queue, copy_fields, delay, fires, register, rotate_bytes
+from ..spec.geometry import Buffer, Geometry, Stage, log2
+from ..spec.timing import RAM_CYCLES
+from .buffers import buffer_read_port, write_port
+from .pieces import Cutter, byte_lanes
+from .runs import FAULT, REGION_LOOKUP, transfer_layout
+
+_PIPELINE_CYCLES = RAM_CYCLES + 2
+_QUEUED_BEATS = 2 * _PIPELINE_CYCLES
+
+
+class Store(wiring.Component):
+    """Run ``STORE`` and ``COPY`` instructions, one piece a cycle, and pack the pieces into beats.
+
+    The pipeline never stalls: a piece enters only if the queue behind it has room for all that
+    is under way. A ``COPY`` writes ``input``, which must always be ready; its beats go out of ``o``
+    too, so that it retires in order with the stores.
+    """
+
+    def __init__(self, *, geometry: Geometry) -> None:
+        self._geometry = geometry
+        super().__init__(
+            {
+                "i": In(stream.Signature(transfer_layout(geometry))),
+                "o": Out(stream.Signature(write_beat(geometry.bus_bytes))),
+                "region": Out(REGION_LOOKUP),
+                "output": Out(buffer_read_port(geometry, Buffer.OUTPUT)),
+                "input": Out(write_port(geometry.bus_bytes)),
+                "range_fault": Out(FAULT),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        bus_bytes = self._geometry.bus_bytes
+        lane_bits = log2(bus_bytes)
+        m.submodules.cutter = cutter = Cutter(geometry=self._geometry, queue=Stage.STORE)
+        m.submodules.beats = beats = Queue(write_beat(bus_bytes), depth=_QUEUED_BEATS)
+        wiring.connect(m, wiring.flipped(self.i), cutter.i)
+        wiring.connect(m, wiring.flipped(self.region), cutter.region)
+        wiring.connect(m, beats.o, wiring.flipped(self.o))
+        m.d.comb += [
+            self.range_fault.eq(cutter.fault),
+            cutter.o.ready.eq(beats.level < _QUEUED_BEATS - _PIPELINE_CYCLES),
+            self.output.index.eq(cutter.o.payload.local[lane_bits:]),
+        ]
+
+        read = delay(m, cutter.o.payload, RAM_CYCLES, "read")
+        rotation = (read.local[:lane_bits] - read.remote[:lane_bits])[:lane_bits]
+        turned_valid = delay(m, fires(cutter.o), RAM_CYCLES + 1, "valid", reset=True)
+        turned = register(m, read, "turned")
+        turned_data = register(m, rotate_bytes(self.output.data, rotation), "turned_data")
+        turned_lanes = register(m, byte_lanes(read.remote[:lane_bits], read.length), "turned_lanes")
+
+        # Lanes outside the strobes are zero, so that no stale byte reaches the bus.
+        beat, packed = beats.i.payload, beats.i.valid
+        lanes = Signal(bus_bytes)
+        m.d.comb += lanes.eq(Mux(turned_valid, turned_lanes, 0))
+        mask = Cat(lane.replicate(8) for lane in lanes)
+        m.d.sync += [
+            packed.eq(turned_valid & turned.beat_end),
+            beat.data.eq(Mux(packed, 0, beat.data) | turned_data & mask),
+            beat.strobe.eq(Mux(packed, 0, beat.strobe) | lanes),
+            beat.address[lane_bits:].eq(turned.remote[lane_bits:]),
+            beat.end.eq(turned.burst_end),
+            beat.ending.retire.eq(turned.last),
+            beat.ending.mark.eq(turned.last & turned.mark),
+            beat.ending.on_chip.eq(turned.on_chip),
+        ]
+        m.d.comb += [
+            self.input.valid.eq(packed & beat.ending.on_chip),
+            *copy_fields(self.input.payload, beat),
+        ]
+        return m

@@ -1,0 +1,98 @@
+"""Reading DRAM as a stream of 32-bit words."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amaranth import Module, Mux, Signal
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from ..axi.signatures import cause_of, read_beat, read_client
+from ..parts import Queue, fires
+from ..spec.bitfields import WORD_BITS, WORD_BYTES
+from ..spec.geometry import ADDRESS_BITS, BURST_BEATS, log2
+from ..spec.registers import Cause
+
+SPAN = data.StructLayout({"address": ADDRESS_BITS, "words": WORD_BITS})
+"""At least one word, from a multiple of the bus width."""
+WORD = data.StructLayout({"data": WORD_BITS, "last": 1})
+
+_AHEAD_BYTES = 512
+
+
+class WordReader(wiring.Component):
+    """Read one span at a time, and give its words, one a cycle.
+
+    It asks only for bursts that it has room for, so a full instruction queue never blocks a port
+    that others share. It stops at a beat with an error, and holds ``fault``.
+    """
+
+    def __init__(self, *, bus_bytes: int) -> None:
+        self._bus_bytes = bus_bytes
+        super().__init__(
+            {
+                "i": In(stream.Signature(SPAN)),
+                "o": Out(stream.Signature(WORD)),
+                "memory": Out(read_client(bus_bytes)),
+                "fault": Out(range(len(Cause))),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        lane_bits, word_bits = log2(self._bus_bytes), log2(self._bus_bytes // WORD_BYTES)
+        slots = max(2, _AHEAD_BYTES // (BURST_BEATS * self._bus_bytes))
+        m.submodules.beats = beats = Queue(read_beat(self._bus_bytes), depth=slots * BURST_BEATS)
+        m.submodules.words = words = Queue(WORD, depth=2)
+        wiring.connect(m, wiring.flipped(self.memory.beats), beats.i)
+        wiring.connect(m, words.o, wiring.flipped(self.o))
+
+        # Beats to ask for, and words to give, both less one.
+        asking, giving = Signal(), Signal()
+        next_beat = Signal(ADDRESS_BITS - lane_bits, reset_less=True)
+        beats_left = Signal(WORD_BITS - word_bits, reset_less=True)
+        words_left = Signal(WORD_BITS, reset_less=True)
+        m.d.comb += self.i.ready.eq(~giving)
+        with m.If(fires(self.i)):
+            last_word = self.i.payload.words - 1
+            m.d.sync += [
+                asking.eq(1),
+                giving.eq(1),
+                next_beat.eq(self.i.payload.address[lane_bits:]),
+                beats_left.eq(last_word[word_bits:]),
+                words_left.eq(last_word),
+            ]
+
+        bursts, used = self.memory.bursts, Signal(range(slots + 1))
+        room = ~next_beat[: log2(BURST_BEATS)]
+        m.d.comb += [
+            bursts.valid.eq(asking & (used != slots)),
+            bursts.payload.address[lane_bits:].eq(next_beat),
+            bursts.payload.len.eq(Mux(beats_left <= room, beats_left, room)),
+        ]
+        m.d.sync += used.eq(used + fires(bursts) - (fires(beats.o) & beats.o.payload.last))
+        with m.If(fires(bursts)):
+            m.d.sync += [
+                asking.eq(beats_left > room),
+                next_beat.eq((next_beat | BURST_BEATS - 1) + 1),
+                beats_left.eq(beats_left - room - 1),
+            ]
+
+        beat, word = beats.o.payload, words.i.payload
+        lane = Signal(word_bits)
+        cause = Mux(beats.o.valid, cause_of(beat.response), Cause.NONE)
+        m.d.comb += [
+            words.i.valid.eq(beats.o.valid & (cause == Cause.NONE)),
+            word.data.eq(beat.data.word_select(lane, WORD_BITS)),
+            word.last.eq(words_left == 0),
+            beats.o.ready.eq(fires(words.i) & (lane.all() | word.last)),
+            self.fault.eq(Mux(words.o.valid, Cause.NONE, cause)),  # After the words before it.
+        ]
+        with m.If(fires(words.i)):
+            m.d.sync += [
+                lane.eq(Mux(word.last, 0, lane + 1)),
+                words_left.eq(words_left - 1),
+                giving.eq(~word.last),
+            ]
+        return m

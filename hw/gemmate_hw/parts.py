@@ -1,0 +1,115 @@
+"""Small parts that every block uses: layouts, pipeline registers and queues."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from amaranth import Cat, Module, Mux, Signal, Value, signed, unsigned
+from amaranth.lib import data, fifo, stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from .spec.bitfields import Format
+
+_LUT_RAM_DEPTH = 128
+
+
+def layout_of(bits: Format, names: Iterable[str] | None = None) -> data.StructLayout:
+    """The layout of a format, or of its named fields alone. Biased fields stay biased."""
+    members = {}
+    for field in bits.fields if names is None else [bits[name] for name in names]:
+        shape = signed(field.bits) if field.signed else unsigned(field.bits)
+        members[field.name] = data.ArrayLayout(shape, field.repeat) if field.repeat else shape
+    return data.StructLayout(members)
+
+
+def copy_fields(target: Any, source: Any, names: Iterable[str] | None = None) -> list[Any]:
+    """Assignments of the named fields, by default all of the target's, from the source's."""
+    return [target[name].eq(source[name]) for name in names or target.shape().members]
+
+
+def register(m: Module, value: Any, name: str, *, enable: Any = None) -> Any:
+    """``value``, a cycle later. It has no reset, so it may not carry a valid bit."""
+    held = Signal.like(value, name=name, reset_less=True)
+    m.d.sync += held.eq(value if enable is None else Mux(enable, value, held))
+    return held
+
+
+def delay(m: Module, value: Any, cycles: int, name: str, *, reset: bool = False) -> Any:
+    """``value``, ``cycles`` later. Valid bits need ``reset``."""
+    for stage in range(1, cycles + 1):
+        held = Signal.like(value, name=f"{name}_d{stage}", reset_less=not reset)
+        m.d.sync += held.eq(value)
+        value = held
+    return value
+
+
+def select(key: Value, choices: Mapping[Any, Any], default: Any = 0) -> Any:
+    """The choice that ``key`` names."""
+    for code, choice in choices.items():
+        default = Mux(key == code, choice, default)
+    return default
+
+
+def lowest(count: Value, width: int) -> Value:
+    """A mask of ``width`` bits, of which the lowest ``count`` are set."""
+    return Cat(count > bit for bit in range(width))
+
+
+def rotate_bytes(
+    word: Value, amount: Value, *, unit_bytes: int = 1, keep_bytes: int | None = None
+) -> Value:
+    """``word`` rotated right by ``amount * unit_bytes``; or the lowest ``keep_bytes`` of that."""
+    for bit in reversed(range(len(amount))):
+        step = unit_bytes << bit
+        width = len(word) if keep_bytes is None else 8 * (keep_bytes + step - unit_bytes)
+        word = Mux(amount[bit], word.rotate_right(8 * step)[:width], word[:width])
+    return word if keep_bytes is None else word[: 8 * keep_bytes]
+
+
+def fires(link: Any) -> Value:
+    """Whether a stream hands over its payload in this cycle."""
+    return link.valid & link.ready
+
+
+def pass_through(m: Module, inner: Any, outer: Any) -> None:
+    """Connect a submodule's interface, or a list of them, to the same of its parent."""
+    pairs = zip(inner, outer, strict=True) if isinstance(inner, list) else [(inner, outer)]
+    for port, parent_port in pairs:
+        wiring.connect(m, port, wiring.flipped(parent_port))
+
+
+class Queue(wiring.Component):
+    """A first-in, first-out queue with no combinational path between its ends.
+
+    One item a cycle. The latency is one cycle, or two for a queue deep enough to need block RAM.
+    """
+
+    def __init__(self, shape: Any, *, depth: int) -> None:
+        self._shape, self._depth = shape, depth
+        super().__init__(
+            {
+                "i": In(stream.Signature(shape)),
+                "o": Out(stream.Signature(shape)),
+                "level": Out(range(depth + 2)),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        width = len(Value.cast(self.i.payload))
+        m.submodules.fifo = store = (
+            fifo.SyncFIFO(width=width, depth=self._depth)
+            if self._depth <= _LUT_RAM_DEPTH
+            else fifo.SyncFIFOBuffered(width=width, depth=self._depth + 1)
+        )
+        m.d.comb += [
+            store.w_data.eq(self.i.payload),
+            store.w_en.eq(self.i.valid),
+            self.i.ready.eq(store.w_rdy),
+            self.o.payload.eq(store.r_data),
+            self.o.valid.eq(store.r_rdy),
+            store.r_en.eq(self.o.ready),
+            self.level.eq(store.level),
+        ]
+        return m

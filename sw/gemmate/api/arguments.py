@@ -1,0 +1,25 @@
+"""The arguments that several public calls share."""
+
+from __future__ import annotations
+
+import os
+from typing import TypeAlias
+
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.errors import GemmateError
+
+PathLike: TypeAlias = "str | os.PathLike[str]"
+
+
+def as_config(config: Config | PathLike) -> Config:
+    """A config, from itself, a preset's name or a file."""
+    if isinstance(config, Config):
+        return config
+    if not isinstance(config, str | os.PathLike):
+        raise GemmateError(f"config = {config!r:.80}: must be a Config, a preset's name or a path")
+    return Config.load(config)
+
+
+def check_path(what: str, path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise GemmateError(f"{what} is a {type(path).__name__}; it must be a path")

@@ -1,0 +1,115 @@
+"""Opening a device, and running programs on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gemmate.compiler.matmul import compile_matmul
+from gemmate.devices.backend import Backend, Progress
+from gemmate.graph.ports import inputs_to_device
+from gemmate.program.program import Program
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.config import Config, hardware_keys
+from gemmate_hw.spec.errors import GemmateError
+
+from .arguments import PathLike, as_config
+from .result import Result, result_of
+
+
+class Device:
+    """An accelerator that runs one job at a time. Get one from :func:`open_device`."""
+
+    def __init__(self, backend: Backend, config: Config, progress: Progress | None) -> None:
+        self._backend: Backend | None = backend
+        self._config = config
+        self._progress = progress
+
+    @property
+    def config(self) -> Config:
+        """The accelerator, and the memory behind it."""
+        return self._config
+
+    def run(self, program: Program, inputs: Mapping[str, Any]) -> Result:
+        """Run a program on arrays with the names, shapes and types of ``program.inputs``."""
+        backend = self._open_backend()
+        if not isinstance(program, Program):
+            raise GemmateError(
+                f"program is a {type(program).__name__}; "
+                "it must come from `compile`, `load` or `Assembler.build`"
+            )
+        _check_hardware(program.config, self._config)
+        arrays = inputs_to_device(program.inputs, inputs)
+        return result_of(program, backend.execute(program, arrays, self._progress))
+
+    def matmul(self, a: Any, b: Any) -> Array:
+        """``a @ b`` for integer arrays, with ``b`` as the weights. It is exact, or refused."""
+        self._open_backend()
+        job = compile_matmul(a, b, self._config)
+        return job.product(self.run(job.program, job.inputs).outputs)
+
+    def close(self) -> None:
+        """Release the device. Closing it again does nothing."""
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            backend.close()
+
+    def __enter__(self) -> Device:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_backend(self) -> Backend:
+        if self._backend is None:
+            raise GemmateError("the device is closed")
+        return self._backend
+
+
+def _golden(config: Config) -> Backend:
+    from gemmate.devices.golden import GoldenBackend
+
+    return GoldenBackend(config)
+
+
+def _verilator(config: Config) -> Backend:
+    from gemmate.devices.verilator.backend import VerilatorBackend
+
+    return VerilatorBackend(config)
+
+
+BACKENDS: dict[str, Callable[[Config], Backend]] = {"golden": _golden, "verilator": _verilator}
+"""How to open each device. Each imports only what it needs."""
+
+
+def open_device(
+    name: str,
+    config: Config | PathLike,
+    *,
+    memory: str | Mapping[str, float] | None = None,
+    progress: Progress | None = None,
+) -> Device:
+    """Open ``"golden"`` (numpy) or ``"verilator"`` (the RTL, built on first use).
+
+    ``memory`` replaces the config's simulated DRAM. ``progress`` is called during each job with
+    the instructions retired and their total.
+    """
+    if not isinstance(name, str) or name not in BACKENDS:
+        raise GemmateError(f"device = {name!r:.80}: must be one of {', '.join(BACKENDS)}")
+    if progress is not None and not callable(progress):
+        raise GemmateError(f"progress = {progress!r:.80}: must be a function of (done, total)")
+    overrides: dict[str, Any] = {} if memory is None else {"memory": memory}
+    config = replace(as_config(config), **overrides)
+    return Device(BACKENDS[name](config), config, progress)
+
+
+def _check_hardware(built_for: Config, found: Config) -> None:
+    wanted, present = hardware_keys(built_for), hardware_keys(found)
+    differences = [
+        f"{key} = {value} (the device has {present[key]})"
+        for key, value in wanted.items()
+        if value != present[key]
+    ]
+    if differences:
+        raise GemmateError(f"the program was built for other hardware: {', '.join(differences)}")

@@ -1,0 +1,49 @@
+"""What a run returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gemmate.devices.backend import Execution
+from gemmate.program.program import Program, image_of
+from gemmate_hw.spec.arithmetic import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerResult:
+    """One layer's share of a run."""
+
+    name: str
+    kind: str
+    macs: int
+    cycles: int | None
+    """From the end of the layer before to this layer's last store."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """One run. The golden device keeps no time: its cycles are ``None``, and it has no counters."""
+
+    outputs: dict[str, Array]
+    """By name, in the shapes and types that the program declares."""
+    cycles: int | None
+    counters: dict[str, int]
+    """Busy and stall cycles of each stage, and bytes of each port, by register name."""
+    layers: tuple[LayerResult, ...]
+
+
+def result_of(program: Program, execution: Execution) -> Result:
+    layers, marks, previous = [], iter(execution.mark_cycles), 0
+    for layer in image_of(program).layers:
+        end = next(marks, None) if layer.marks else previous
+        cycles = None
+        if execution.cycles is not None and end is not None:
+            cycles, previous = end - previous, end
+        layers.append(LayerResult(name=layer.name, kind=layer.kind, macs=layer.macs, cycles=cycles))
+    ports = program.outputs
+    return Result(
+        outputs={name: port.from_device(execution.outputs[name]) for name, port in ports.items()},
+        cycles=execution.cycles,
+        counters=execution.counters,
+        layers=tuple(layers),
+    )

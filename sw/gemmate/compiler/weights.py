@@ -1,0 +1,46 @@
+"""A layer's weights as one constant, in which each tile is one run of bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from gemmate.program.elements import NIBBLE_BITS, Elements
+from gemmate_hw.spec.arithmetic import Array
+
+from .shapes import Tiling
+
+WeightKey: TypeAlias = tuple[range, ...]
+"""A tile's channels, kernel rows, kernel columns and depth."""
+
+
+def weight_tiles(
+    elements: Elements,
+    tiling: Tiling,
+    weights: Array,
+    zero_points: Array | None,
+    keys: Iterable[WeightKey],
+) -> Iterator[Array]:
+    """Each tile as [channels, runs, run]. With ``zero_points``, one more run repeats them."""
+    for key in keys:
+        channels, *reduction = key
+        runs, length = tiling.weight_rows(*map(len, reduction))
+        tile = weights[slices(key)].reshape(len(channels), runs, length)
+        if zero_points is not None:
+            levels = zero_points[channels.start : channels.stop, None, None]
+            tile = np.concatenate([tile, levels.repeat(length, 2)], 1)
+        yield _nibbles(tile) if elements.packed_weights else tile.astype(elements.weight)
+
+
+def slices(ranges: Iterable[range]) -> tuple[slice, ...]:
+    return tuple(slice(part.start, part.stop) for part in ranges)
+
+
+def _nibbles(tile: Array) -> Array:
+    """Two weights a byte, low half first."""
+    halves = tile.astype(np.uint8) & (1 << NIBBLE_BITS) - 1
+    packed = halves[..., ::2].copy()
+    packed[..., : tile.shape[-1] // 2] |= halves[..., 1::2] << NIBBLE_BITS
+    return packed

@@ -99,7 +99,8 @@ def _parameters(
     if scales.size != 1:
         if not -len(shape) <= axis < len(shape) or scales.shape != (shape[axis],):
             raise GemmateError(
-                f"scale has shape {list(scales.shape)}, which does not fit axis {axis} of {list(shape)}"
+                f"scale has shape {list(scales.shape)}, "
+                f"which does not fit axis {axis} of {list(shape)}"
             )
         along[axis] = scales.size
     return scales.reshape(along), np.resize(zero_points, along)

@@ -17,6 +17,8 @@ from ..builder import GraphBuilder
 from .values import Real, Value
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_CONTRIB_ALIASES = {("com.microsoft", "QuantizeLinear"), ("com.microsoft", "DequantizeLinear")}
+"""ONNX Runtime's own operators that, on 8-bit values, mean what the standard ones do."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,8 @@ def operator(
 
 def look_up(node: NodeProto) -> tuple[Operator, dict[str, str], dict[str, Any]]:
     """A node's operator, its inputs' names by role, and its attributes with defaults filled in."""
-    if node.domain not in STANDARD_DOMAINS or node.op_type not in OPERATORS:
+    standard = node.domain in STANDARD_DOMAINS or (node.domain, node.op_type) in _CONTRIB_ALIASES
+    if not standard or node.op_type not in OPERATORS:
         form = "; quantise in QDQ form" if node.op_type.startswith(("QLinear", "QGemm")) else ""
         raise GemmateError(f"unsupported operator{form}")
     entry = OPERATORS[node.op_type]
@@ -109,15 +112,19 @@ def look_up(node: NodeProto) -> tuple[Operator, dict[str, str], dict[str, Any]]:
     if len(node.input) > len(names):
         raise GemmateError(f"has {len(node.input)} inputs; expected at most {len(names)}")
     attributes = {name: attribute.default for name, attribute in entry.attributes.items()}
+    problems = []
     for given in node.attribute:
         attribute = entry.attributes.get(given.name)
         if attribute is None or given.type != attribute.kind or given.ref_attr_name:
-            raise GemmateError(f"unsupported attribute {given.name!r}")
+            problems.append(f"unsupported attribute {given.name!r}")
+            continue
         value = helper.get_attribute_value(given)
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
         if attribute.supported and value not in attribute.supported:
             supported = ", ".join(map(repr, attribute.supported))
-            raise GemmateError(f"{given.name} = {value!r}; supported: {supported}")
+            problems.append(f"{given.name} = {value!r} (supported: {supported})")
         attributes[given.name] = value
+    if problems:
+        raise GemmateError("; ".join(problems))
     return entry, names, attributes

@@ -39,7 +39,7 @@ class Device:
                 f"program is a {type(program).__name__}; "
                 "it must come from `compile`, `load` or `Assembler.build`"
             )
-        _check_hardware(program.config, self._config)
+        check_hardware(program.config, self._config)
         arrays = inputs_to_device(program.inputs, inputs)
         return result_of(program, backend.execute(program, arrays, self._progress))
 
@@ -104,7 +104,8 @@ def open_device(
     return Device(BACKENDS[name](config), config, progress)
 
 
-def _check_hardware(built_for: Config, found: Config) -> None:
+def check_hardware(built_for: Config, found: Config) -> None:
+    """Refuse a program for another circuit. The clock and the memory may differ."""
     wanted, present = hardware_keys(built_for), hardware_keys(found)
     differences = [
         f"{key} = {value} (the device has {present[key]})"

@@ -65,6 +65,11 @@ class Bench:
         return tile
 
 
+def past_one_block(geometry):
+    """K and N that leave a partial step and a partial group."""
+    return geometry.config.block_in + 1, geometry.config.block_out + 1
+
+
 def wrap32(values):
     return np.asarray(values, np.int64).astype(np.int32)
 

@@ -1,0 +1,75 @@
+"""What a hardware engineer takes away: Verilog, a C header and the register map."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gemmate.program.files import write_atomically
+from gemmate.tools.verilog import VERILOG_NAME, verilog_file
+from gemmate_hw.spec.bitfields import Format
+from gemmate_hw.spec.config import Config, config_to_dict
+from gemmate_hw.spec.geometry import CONTROL_PORT, TOP_MODULE
+from gemmate_hw.spec.isa import REGIONS
+from gemmate_hw.spec.job import DESCRIPTOR, REGION, fingerprint
+from gemmate_hw.spec.registers import CAUSES, REGISTERS
+
+from . import tables
+from .header import c_header
+
+
+def export(config: Config, folder: Path) -> list[Path]:
+    """Write the files into ``folder``, and list them. The same config gives the same bytes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = {
+        folder / VERILOG_NAME: verilog_file(config).read_text(encoding="utf-8"),
+        folder / f"{TOP_MODULE}.h": c_header(config),
+        folder / "registers.md": _markdown(config),
+        folder / "registers.json": json.dumps(_description(config), indent=2) + "\n",
+    }
+    for path, text in texts.items():
+        write_atomically(path, text.encode())
+    return list(texts)
+
+
+def _markdown(config: Config) -> str:
+    parts = [
+        "# Register map",
+        f"32-bit registers on `{CONTROL_PORT}`. `fingerprint` reads 0x{fingerprint(config):08X}.",
+        tables.registers(),
+        "## Fields",
+        tables.register_fields(),
+        "## Causes of a fault",
+        tables.causes(),
+        "## Job descriptor",
+        tables.format_fields(DESCRIPTOR),
+        f"{REGIONS} regions follow it, each like this.",
+        tables.format_fields(REGION),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _description(config: Config) -> dict[str, Any]:
+    return {
+        "fingerprint": fingerprint(config),
+        "config": config_to_dict(config),
+        "registers": [
+            {
+                "name": register.name,
+                "offset": register.offset,
+                "access": register.access.value,
+                "doc": register.doc,
+                "fields": _fields(register.format) if register.format else [],
+            }
+            for register in REGISTERS.values()
+        ],
+        "causes": [{"name": c.name, "code": c.value, "doc": doc} for c, doc in CAUSES.items()],
+    }
+
+
+def _fields(layout: Format) -> list[dict[str, Any]]:
+    return [
+        {"name": field.name, "lowest_bit": offset, "bits": field.bits, "doc": field.doc}
+        for offset, field in layout.offsets()
+    ]

@@ -1,0 +1,82 @@
+"""The C header of an export. It is valid C99 and C++."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gemmate_hw.spec.bitfields import Format
+from gemmate_hw.spec.config import Config, hardware_keys
+from gemmate_hw.spec.geometry import Stage
+from gemmate_hw.spec.isa import REGIONS
+from gemmate_hw.spec.job import (
+    DESCRIPTOR,
+    DESCRIPTOR_BYTES,
+    DESCRIPTOR_VERSION,
+    JOB_ALIGN_BYTES,
+    REGION,
+    fingerprint,
+)
+from gemmate_hw.spec.registers import CAUSES, JOB_QUEUE_DEPTH, MAGIC, MARK_DEPTH, REGISTERS
+
+
+def c_header(config: Config) -> str:
+    """Registers, fields, causes and the job descriptor of one accelerator."""
+    sections = [
+        ["/* Gemmate's control port and job descriptor. Written by `gemmate export`. */"],
+        ["#ifndef GEMMATE_H", "#define GEMMATE_H"],
+        ["#include <stdint.h>"],
+        [
+            "/* The registers of the same names read as these. */",
+            _define("magic", f"0x{MAGIC:08X}u"),
+            _define("fingerprint", f"0x{fingerprint(config):08X}u"),
+        ],
+        [
+            "/* The config. */",
+            *(_define(f"config_{key}", value) for key, value in hardware_keys(config).items()),
+            _define("config_clock_mhz", config.clock_mhz),
+        ],
+        ["/* Byte offsets of the 32-bit registers, and their fields. */", *_registers()],
+        [
+            "/* Values of the fault register's fields. */",
+            *(_define(f"cause_{cause.name}", cause.value, doc) for cause, doc in CAUSES.items()),
+            *(_define(f"stage_{stage.name}", stage.value) for stage in Stage),
+        ],
+        [
+            "/* A job. Its descriptor is little-endian. */",
+            _define("descriptor_version", DESCRIPTOR_VERSION),
+            _define("descriptor_bytes", DESCRIPTOR_BYTES),
+            _define("job_align_bytes", JOB_ALIGN_BYTES, "Of a descriptor, and of its code"),
+            _define("job_queue_depth", JOB_QUEUE_DEPTH),
+            _define("mark_depth", MARK_DEPTH),
+            _define("regions", REGIONS),
+        ],
+        ["typedef struct gemmate_region {", *_members(REGION), "} gemmate_region;"],
+        [
+            "typedef struct gemmate_descriptor {",
+            *_members(DESCRIPTOR),
+            "  gemmate_region regions[GEMMATE_REGIONS];",
+            "} gemmate_descriptor;",
+        ],
+        ["#endif"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def _define(name: str, value: object, doc: str = "") -> str:
+    return f"#define GEMMATE_{name.upper()} {value}" + (f" /* {doc} */" if doc else "")
+
+
+def _registers() -> Iterator[str]:
+    for name, register in REGISTERS.items():
+        doc = f"{register.access.value}: {register.doc}"
+        yield _define(f"reg_{name}", f"0x{register.offset:03X}u", doc)
+        for offset, field in register.format.offsets() if register.format else ():
+            mask = (1 << field.bits) - 1 << offset
+            yield _define(f"{name}_{field.name}_mask", f"0x{mask:08X}u", field.doc)
+            yield _define(f"{name}_{field.name}_shift", offset)
+
+
+def _members(layout: Format) -> Iterator[str]:
+    for field in layout.fields:
+        count = f"[{field.repeat}]" if field.repeat else ""
+        yield f"  uint{field.bits}_t {field.name}{count}; /* {field.doc} */"

@@ -14,8 +14,16 @@ help: ## List the targets
 setup: $(STAMP) ## Create the virtual environment and install Verilator
 	@$(BIN)/gemmate setup
 
-$(STAMP): pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+# Debian and Ubuntu split `ensurepip` off into a package that needs root. An outside pip serves too.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo 'Gemmate needs Python 3.10 or later: make setup PYTHON=python3.12' >&2; exit 1; }
+	$(PYTHON) -m venv --without-pip $(VENV)
+	@$(BIN)/python -m ensurepip --default-pip >/dev/null 2>&1 || \
+		$(PYTHON) -m pip --python $(BIN)/python install --quiet pip || \
+		{ echo '$(PYTHON) has neither ensurepip nor pip; name another with PYTHON=' >&2; exit 1; }
+
+$(STAMP): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	touch $@
 

@@ -103,7 +103,8 @@ def test_a_failing_tool_is_quoted(tmp_path):
 
 def test_ctrl_c_stops_a_tool_and_its_children(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    tool = script(tmp_path / "tool", "sleep 1000 > pipe & wait")
+    # It gets past more output than a pipe holds only once `run` has started to listen.
+    tool = script(tmp_path / "tool", "head -c 1000000 /dev/zero; sleep 100 > pipe & wait")
 
     def interrupt_and_await_the_child():
         with open(tmp_path / "pipe") as pipe:

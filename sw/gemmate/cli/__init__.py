@@ -1,0 +1,1 @@
+"""The `gemmate` command. Each subcommand imports what it needs only when it runs."""

@@ -1,0 +1,5 @@
+"""``python -m gemmate.cli``."""
+
+from .main import main
+
+main()

@@ -1,0 +1,33 @@
+"""``gemmate compile``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from gemmate_hw.spec.config import Config
+
+from .options import FILE, check_output, config_option, json_option
+from .text import print_json
+
+
+@click.command("compile")
+@click.argument("model", type=FILE)
+@click.option(
+    "-o", "--output", metavar="FILE.gmx", type=FILE, required=True, help="The program to write."
+)
+@config_option
+@json_option
+def command(model: Path, output: Path, config: Config, as_json: bool) -> None:
+    """Compile a quantised ONNX model, and print each layer's plan."""
+    from gemmate.api import programs
+
+    from .display import spinner
+    from .reports import print_program_report, program_report
+
+    check_output(output, ".gmx", sources=[model])
+    with spinner("Compiling"):
+        program = programs.compile(model, config)
+        program.save(output)
+    (print_json if as_json else print_program_report)(program_report(program))

@@ -1,0 +1,39 @@
+"""``gemmate inspect``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from gemmate_hw.spec.config import Config
+
+from .options import FILE, config_option, config_was_given, json_option
+from .text import print_json
+
+
+@click.command("inspect")
+@click.argument("path", metavar="FILE.gmx", type=FILE)
+@config_option
+@json_option
+def command(path: Path, config: Config, as_json: bool) -> None:
+    """Print a program's summary and disassembly.
+
+    With --config, first check that the program runs on that accelerator.
+    """
+    from gemmate.api.device import check_hardware
+    from gemmate.api.programs import load
+
+    from .display import spinner
+    from .reports import print_program_report, program_report
+
+    with spinner("Reading the program"):
+        program = load(path)
+        if config_was_given():
+            check_hardware(program.config, config)
+        report, disassembly = program_report(program), program.disassemble()
+    if as_json:
+        print_json(report | {"disassembly": disassembly})
+    else:
+        print_program_report(report)
+        click.echo(f"\n{disassembly}", nl=False)

@@ -1,0 +1,51 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+from click.core import ParameterSource
+
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.memory import MEMORIES
+from gemmate_hw.spec.presets import DEFAULT_PRESET
+
+FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
+
+config_option = click.option(
+    "--config",
+    metavar="PRESET|FILE",
+    default=DEFAULT_PRESET,
+    show_default=True,
+    callback=lambda _context, _option, source: Config.load(source),
+    help="The accelerator: a preset, or a TOML file.",
+)
+memory_option = click.option(
+    "--memory",
+    type=click.Choice(list(MEMORIES)),
+    help="The simulated DRAM, in place of the config's.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def config_was_given() -> bool:
+    return click.get_current_context().get_parameter_source("config") is not ParameterSource.DEFAULT
+
+
+def check_output(path: Path, suffix: str, *, sources: Iterable[Path]) -> None:
+    """Refuse, before any long work, a file that cannot be written or would replace a source."""
+    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+        reason = "this command reads it"
+    elif path.suffix.lower() != suffix:
+        reason = f"its name must end in {suffix}"
+    elif not path.parent.is_dir():
+        reason = f"there is no folder {path.parent}"
+    elif not os.access(Path(os.path.realpath(path)).parent, os.W_OK):
+        reason = "its folder is not writable"
+    else:
+        return
+    raise GemmateError(f"cannot write {path}: {reason}")

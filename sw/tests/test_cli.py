@@ -1,0 +1,217 @@
+"""The commands, as a user meets them: arguments in; output, files and a status out."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from collections import namedtuple
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import gemmate
+from configs import TINY
+from gemmate.cli.main import main
+from gemmate.flows import bench
+from gemmate.flows.synth import Resources
+from gemmate.tools.cache import CACHE_VARIABLE
+from onnx_models import QdqModel, lsb_error, residual_net, run_onnxruntime
+
+COMMAND = [sys.executable, "-m", "gemmate.cli"]
+NET = residual_net()
+NET_MACS = 12 * 12 * 8 * 27 + 6 * 6 * 8 * 72 + 8 * 10
+
+Outcome = namedtuple("Outcome", "status out err")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder with net.onnx, net.gmx for `tiny`, and x.npy."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    gemmate.compile(NET.save("net.onnx"), TINY).save("net.gmx")
+    np.save("x.npy", NET.inputs["input"])
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["gemmate", *line.split()])
+        try:
+            main()
+        except SystemExit as stop:
+            outcome = Outcome(stop.code, *capsys.readouterr())
+        else:
+            outcome = Outcome(0, *capsys.readouterr())
+        assert outcome.status == status, outcome.err
+        return outcome
+
+    return run
+
+
+def test_compile_writes_the_program_and_prints_each_plan(cli, tmp_path):
+    report = json.loads(cli("compile net.onnx -o new.gmx --config tiny --json").out)
+    assert (tmp_path / "new.gmx").read_bytes() == (tmp_path / "net.gmx").read_bytes()
+    assert report["macs"] == NET_MACS
+    assert report["inputs"] == {"input": {"shape": [1, 3, 12, 12], "dtype": "float32"}}
+    text = cli("compile net.onnx -o new.gmx --config tiny").out
+    assert [layer["plan"] in text for layer in report["layers"]] == [True] * 5
+
+
+def test_inspect_disassembles(cli):
+    disassembly = gemmate.load("net.gmx").disassemble()
+    assert cli("inspect net.gmx").out.endswith(disassembly)
+    report = json.loads(cli("inspect net.gmx --config tiny --json").out)
+    assert (report["disassembly"], report["macs"]) == (disassembly, NET_MACS)
+
+
+def test_run_reports_what_the_rtl_counted(cli):
+    report = json.loads(cli("run net.onnx --config tiny --input x.npy --output y.npz --json").out)
+    with gemmate.open_device("verilator", TINY) as device:
+        result = device.run(gemmate.load("net.gmx"), NET.inputs)
+    outputs, counters = dict(np.load("y.npz")), result.counters
+    np.testing.assert_equal(outputs, result.outputs)
+    assert lsb_error(NET.scales, outputs, run_onnxruntime(NET.proto(), NET.inputs)) <= 4
+    expected = {
+        "cycles": result.cycles,
+        "predicted_cycles": None,
+        "milliseconds": pytest.approx(result.cycles / TINY.clock_mhz / 1000),
+        "macs": NET_MACS,
+        "utilization": pytest.approx(NET_MACS / 16 / result.cycles),
+        "read_bytes": counters["port0_read_bytes"] + counters["port1_read_bytes"],
+        "write_bytes": counters["port2_write_bytes"],
+        "host_ops": [],
+    }
+    assert {key: report[key] for key in expected} == expected
+    assert [layer["cycles"] for layer in report["layers"]] == [r.cycles for r in result.layers]
+
+    text = cli("run net.gmx --input x.npy").out
+    assert f" {result.cycles:,} " in text
+    assert "4x4 array with the ultra96 memory" in text
+    assert f"largest: [{outputs['output'].argmax()}] " in text
+
+
+def test_memory_replaces_the_configs(cli):
+    usual, ideal = (
+        json.loads(cli(f"run net.gmx --input x.npy --json {option}").out)
+        for option in ("", "--memory ideal")
+    )
+    assert (usual["config"]["memory"], ideal["config"]["memory"]) == ("ultra96", "ideal")
+    assert ideal["cycles"] < usual["cycles"]
+
+
+def test_golden_needs_no_tools_and_reports_no_time(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "empty"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    Image.new("RGB", (30, 20), "red").save("photo.jpg")
+    report = json.loads(cli("run net.gmx --input photo.jpg --device golden --json").out)
+    assert [report[key] for key in ("cycles", "utilization", "read_bytes")] == [None] * 3
+    assert "counts no cycles" in cli("run net.gmx --input photo.jpg --device golden").out
+    assert "run `gemmate setup`" in cli("run net.gmx --input photo.jpg", status=1).err
+
+
+def test_setup_builds_the_simulator_of_a_given_config(cli):
+    assert "simulator" not in cli("setup").out
+    verilator, simulator = cli("setup --config tiny").out.splitlines()
+    assert verilator.startswith("verilator 5.")
+    assert os.path.isfile(simulator.removeprefix("simulator: "))
+
+
+def test_synth_prints_the_counts(cli, monkeypatch):
+    used = Resources(1234, 1200, 30, 4, 55, 66, 60, 6, 7.5)
+    monkeypatch.setattr("gemmate.flows.synth.synthesize", {TINY: used}.get)
+    report = json.loads(cli("synth --config tiny --json").out)
+    assert [report[key] for key in ("lut", "ff", "dsp", "bram36")] == [1234, 55, 66, 7.5]
+    assert "60 in the array, 6 outside it" in cli("synth --config tiny").out
+
+
+def test_bench_resnet18_totals_its_layers(cli, monkeypatch):
+    macs = [bench.graph_of(case).macs * case.times for case in bench.RESNET18]
+    assert sum(macs) == 1_814_073_344
+    cases = bench.Case("a", 9, 3, 8, 7, 2, 3, 12_345), bench.Case("b", 1, 20, 10, 1, 1)
+    monkeypatch.setattr(bench, "RESNET18", cases)
+    report = json.loads(cli("bench resnet18 --config tiny --json").out)
+    a, b = report["layers"]
+    assert report["macs"] == 3 * 5 * 5 * 8 * 147 + 200
+    assert report["cycles"] == 3 * a["cycles"] + b["cycles"]
+    assert "12,345" in cli("bench resnet18 --config tiny").out
+
+
+def test_bench_speed_counts_only_exact_runs(cli, monkeypatch):
+    monkeypatch.setattr(bench, "speed_case", lambda _: bench.Case("small", 8, 8, 8, 3, 1))
+    assert "cycles a second" in cli("bench speed --config tiny").out
+    exact = bench.reference.run
+    monkeypatch.setattr(bench.reference, "run", lambda *args: {"y": exact(*args)["y"] ^ 1})
+    assert "512 outputs differ" in cli("bench speed --config tiny --json", status=1).err
+
+
+MISTAKES = {
+    "rnu": (2, "No such command"),
+    "run net.gmx": (2, "--input"),
+    "run net.gmx --input x.npy --memory fast": (2, "'ultra96'"),
+    "bench all": (2, "'speed'"),
+    "run net.gmx --input x.npy --device fpga": (1, "golden, verilator"),
+    "run net.gmx --input x.npy --config ultra96": (1, "block_in = 4 (the device has 16)"),
+    "inspect net.gmx --config ultra96": (1, "built for other hardware"),
+    "run net.gmx --input absent.npy --json": (1, "absent.npy: No such file"),
+    "run net.gmx --input net.onnx": (1, "nor an image"),
+    "run absent.onnx --input x.npy": (1, "absent.onnx"),
+    "run absent.gmx --input x.npy": (1, "absent.gmx"),
+    "run net.gmx --input x.npy --output x.npy": (1, "this command reads it"),
+    "run net.gmx --input x.npy --output y.txt": (1, "must end in .npz"),
+    "run net.gmx --input x.npy --output absent/y.npz": (1, "no folder absent"),
+    "compile net.onnx -o net.onnx": (1, "this command reads it"),
+    "compile x.npy -o net.gmx": (1, "x.npy"),
+    "compile net.onnx -o net.gmx --config ultra69": (1, "neither a file nor a preset"),
+    "inspect net.onnx": (1, "not a .gmx file"),
+    "export -o x.npy": (2, "is a file"),
+    "export -o x.npy/rtl": (1, "Not a directory"),
+}
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_gets_one_line_and_costs_nothing(cli, tmp_path, monkeypatch, line):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
+    before, (status, cause) = files(), MISTAKES[line]
+    outcome = cli(line, status)
+    [message] = outcome.err.splitlines()
+    assert message.startswith("gemmate: ") and cause in message
+    assert (outcome.out, files()) == ("", before)
+
+
+def test_a_models_names_stay_text(cli):
+    name = "[/red]\x1b[2J\n:smile: é"
+    model = QdqModel()
+    model.output(model.conv(model.input((1, 3, 12, 12)), 2), name)
+    for node in model.nodes:
+        node.name = name
+    model.save("odd.onnx")
+    for line in (
+        "compile odd.onnx -o odd.gmx --config tiny",
+        "inspect odd.gmx",
+        "run odd.gmx --input x.npy",
+    ):
+        text = cli(line).out
+        assert "\x1b" not in text and text.count(r"[/red]\x1b[2J\n:smile: é") >= 2
+        assert json.loads(cli(f"{line} --json").out)["layers"][0]["name"] == name
+    latin = os.environ | {"PYTHONIOENCODING": "cp1251"}
+    assert rb"\xe9" in subprocess.check_output([*COMMAND, "inspect", "odd.gmx"], env=latin)
+
+
+def test_a_terminal_sees_progress_and_stdout_holds_only_json(cli):
+    screen, terminal = pty.openpty()
+    command = [*COMMAND, "run", "net.gmx", "--input", "x.npy", "--json"]
+    environment = {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as run:
+        os.close(terminal)
+        shown = b""
+        with open(screen, "rb", buffering=0) as file, suppress(OSError):  # EIO marks its end.
+            while more := file.read(4096):
+                shown += more
+        assert json.load(run.stdout)["macs"] == NET_MACS
+    assert b"Running" in shown and b"100%" in shown
+    assert cli("run net.gmx --input x.npy").err == ""

@@ -46,25 +46,20 @@ class GoldenCore:
     ) -> None:
         """Run one job in place on a uint8 DRAM whose element 0 lies at ``base``.
 
-        Raises :class:`Fault` where the hardware would stop. Addresses outside the DRAM answer
-        DECERR.
+        Raises :class:`Fault` where the hardware would stop, and also where a compute instruction
+        leaves its buffer. Addresses outside the DRAM answer DECERR.
         """
         job = Job(self.config, dram, base, descriptor_address)
-        total = sum(not isinstance(instruction, Wait) for instruction in job.instructions)
+        tasks = [task for task in job.instructions if not isinstance(task, Wait)]
         retired = dict.fromkeys(QUEUES, 0)
-        for instruction in job.instructions:
-            queue = instruction.queue
+        for done, task in enumerate(tasks, 1):
             try:
-                if isinstance(instruction, Wait):
-                    if instruction.core or instruction.count > retired[instruction.other]:
-                        raise Stop(Cause.TOKEN)
-                    continue
-                self.execute(instruction, job)
+                self.execute(task, job)
             except Stop as stop:
-                raise Fault(stop.cause, queue, retired[queue]) from None
-            retired[queue] += 1
+                raise Fault(stop.cause, task.queue, retired[task.queue]) from None
+            retired[task.queue] += 1
             if progress:
-                progress(sum(retired.values()), total)
+                progress(done, len(tasks))
         job.notify()
 
     def execute(self, task: Transfer | Compute, job: Job) -> None:
@@ -105,28 +100,32 @@ class Job:
 
     def __init__(self, config: Config, dram: Array, base: int, address: int) -> None:
         self.dram, self.base = dram, base
-        _require_address(address, JOB_ALIGN_BYTES)
+        _require_span(address, DESCRIPTOR_BYTES, JOB_ALIGN_BYTES)
         descriptor = self._span(address, DESCRIPTOR_BYTES).tobytes()
         self._head = head = _unpack(DESCRIPTOR, descriptor, 0)
         if head["version"] != DESCRIPTOR_VERSION:
             raise Fault(Cause.DESCRIPTOR, Stage.FETCH, 0)
         if head["fingerprint"] != fingerprint(config):
             raise Fault(Cause.FINGERPRINT, Stage.FETCH, 0)
-        _require_address(head["code_address"], JOB_ALIGN_BYTES)
-        _require_address(head["notify_address"], WORD_BYTES)
+        code_bytes = head["code_words"] * WORD_BYTES
+        _require_span(head["code_address"], code_bytes, JOB_ALIGN_BYTES)
+        if head["notify"] > 1:
+            raise Fault(Cause.DESCRIPTOR, Stage.FETCH, 0)
+        if head["notify"]:
+            _require_span(head["notify_address"], WORD_BYTES, WORD_BYTES)
         self.regions: list[tuple[int, int]] = []
         """The address and size of each."""
         for index in range(REGIONS):
             region = _unpack(REGION, descriptor, DESCRIPTOR.words + index * REGION.words)
-            _require_address(region["base"], 1)
+            _require_span(region["base"], region["size_bytes"], 1)
             self.regions.append((region["base"], region["size_bytes"]))
-        code = self._span(head["code_address"], head["code_words"] * WORD_BYTES)
+        code = self._span(head["code_address"], code_bytes)
         self.instructions = _decode(config, code.tobytes())
 
     def notify(self) -> None:
         """Make the closing write, if the descriptor asks for one."""
         head = self._head
-        if head["notify"] & 1:
+        if head["notify"]:
             span = self._span(head["notify_address"], WORD_BYTES, Stage.STORE)
             span[:] = list(head["notify_value"].to_bytes(WORD_BYTES, "little"))
 
@@ -159,14 +158,20 @@ class GoldenBackend:
 def _decode(config: Config, code: bytes) -> list[Instruction]:
     encoding = encoding_of(config)
     instructions: list[Instruction] = []
+    queued = dict.fromkeys(QUEUES, 0)
     start = 0
-    try:
-        while start < len(code):
+    while start < len(code):
+        try:
             size = encoding.format_of(HEADER.unpack(code[start])["opcode"]).words * WORD_BYTES
-            instructions += encoding.decode(code[start : start + size])
-            start += size
-    except GemmateError:
-        raise Fault(Cause.ILLEGAL, Stage.FETCH, len(instructions)) from None
+            [instruction] = encoding.decode(code[start : start + size])
+        except GemmateError:
+            raise Fault(Cause.ILLEGAL, Stage.FETCH, len(instructions)) from None
+        if not isinstance(instruction, Wait):
+            queued[instruction.queue] += 1
+        elif instruction.core or instruction.count > queued[instruction.other]:
+            raise Fault(Cause.TOKEN, Stage.FETCH, len(instructions))
+        instructions.append(instruction)
+        start += size
     return instructions
 
 
@@ -175,8 +180,8 @@ def _unpack(layout: Format, data: bytes, word: int) -> dict[str, int]:
     return layout.unpack(int.from_bytes(part, "little"))
 
 
-def _require_address(address: int, align_bytes: int) -> None:
-    if address % align_bytes or address >> ADDRESS_BITS:
+def _require_span(address: int, size_bytes: int, align_bytes: int) -> None:
+    if address % align_bytes or address + max(size_bytes, 1) > 1 << ADDRESS_BITS:
         raise Fault(Cause.DESCRIPTOR, Stage.FETCH, 0)
 
 

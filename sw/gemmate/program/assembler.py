@@ -255,9 +255,14 @@ class Assembler:
         if isinstance(operand, Handle):
             operand = self._tile("operand", operand, Buffer.ACC, Buffer.RESIDUAL)
         parts = None if epilogue is None else epilogue_parts(epilogue, self._memory)
-        return computes.sink(self._elements, view, op, operand, level, parts)
+        sink = computes.sink(self._elements, view, op, operand, level, parts)
+        _require_written([operand] if isinstance(operand, View) else [])
+        _require_written(parts[1].values() if parts else [])
+        return sink
 
     def _emit(self, tasks: Sequence[Task], result: View, *sources: View) -> None:
+        _require_written(sources)
+        result.allocation.written = True
         self._tasks += tasks
         self._notes += [_note(result, sources)] * len(tasks)
 
@@ -295,6 +300,13 @@ def attach_graph(assembler: Assembler, graph: Graph) -> None:
 
 def _name(name: Any) -> str | None:
     return None if name is None else text("name", name)
+
+
+def _require_written(views: Iterable[View]) -> None:
+    """Hardware would read whatever an earlier job left there."""
+    for view in views:
+        if view.allocation.writable and not view.allocation.written:
+            raise GemmateError(f"it reads {view}, which nothing has written")
 
 
 def _note(result: View, sources: Iterable[View]) -> str:

@@ -316,7 +316,7 @@ def _emit(
     for lanes, first, loops in parts:
         for starts, nest in fitted(first, merged(loops), OUTPUT_LOOPS):
             counts, strides = zip(*nest, *reduction, strict=True)
-            patterns = {
+            patterns: dict[str, Any] = {
                 name: Pattern(base, steps if name in _STEPPED else steps[:OUTPUT_LOOPS])
                 for name, base, steps in zip(
                     _PATTERNS, starts, zip(*strides, strict=True), strict=True

@@ -30,6 +30,8 @@ class Allocation:
     writable: bool = True
     lanes: int = 0
     """Of a weight tile: how many of its rows lie side by side, one in each lane."""
+    written: bool = False
+    """Whether any instruction has written any of it."""
     freed: bool = False
 
     def __str__(self) -> str:

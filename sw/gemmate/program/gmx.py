@@ -1,0 +1,185 @@
+"""The ``.gmx`` file: a program's binary, beside the source that can rebuild it."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gemmate.graph.model import Graph
+from gemmate.graph.ports import port_from_dict, port_to_dict
+from gemmate.graph.serialize import graph_from_dict, graph_to_dict
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.config import Config, config_from_dict, config_to_dict
+from gemmate_hw.spec.encoding import encoding_of
+from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.isa import Transfer, Wait
+from gemmate_hw.spec.job import fingerprint
+
+from .archive import read_members, to_json, write_members
+from .arguments import choice, dtype_of, integer, shape_of, text
+from .checker import check
+from .memory import check_ports
+from .program import MAX_REGION_BYTES, SCRATCH_REGION, Image, Layer, Program, Region
+from .symbolic import task_from_dict, task_to_dict
+from .tokens import link
+
+Recompile: TypeAlias = Callable[[Graph, Config], Program]
+
+_MANIFEST = "program.json"
+_CODE = "code.bin"
+_CONSTANTS = "constants.bin"
+_STREAM = "stream.json"
+_GRAPH = "graph.json"
+_ARRAYS = "arrays.bin"
+_COUNT = (0, (1 << 63) - 1)
+_PORT_KINDS: dict[str, Any] = {"input": "input", "output": "output"}
+
+
+def write(image: Image, path: str | os.PathLike[str]) -> None:
+    manifest = {
+        "config": config_to_dict(image.config),
+        "fingerprint": image.fingerprint,
+        "scratch_bytes": image.regions[SCRATCH_REGION].size_bytes,
+        "ports": [[r.kind, port_to_dict(r.port)] for r in image.regions if r.port],
+        "constant_spans": image.constant_spans,
+        "layers": [asdict(layer) for layer in image.layers],
+        "notes": image.notes,
+    }
+    members = {_MANIFEST: to_json(manifest), _CODE: image.code, _CONSTANTS: image.constants}
+    if image.graph is None:
+        tasks = [task_to_dict(i) for i in image.instructions if not isinstance(i, Wait)]
+        members[_STREAM] = to_json(tasks)
+    else:
+        members |= _graph_members(image, image.graph)
+    write_members(path, members)
+
+
+def read(path: str | os.PathLike[str], recompile: Recompile) -> Program:
+    """Read and check a file.
+
+    If the encoding has changed since it was written, a hand-written stream is encoded again,
+    and a graph goes to ``recompile``.
+    """
+    name = os.fspath(path)
+    try:
+        image = _image(read_members(path))
+    except GemmateError as error:
+        raise GemmateError(f"{name}: {error}") from None
+    except OSError as error:
+        raise GemmateError(f"{name}: {error.strerror}") from None
+    except KeyError as error:
+        raise GemmateError(f"{name}: corrupt: it lacks {error!s:.80}") from None
+    except (ValueError, IndexError, TypeError, AttributeError, RecursionError) as error:
+        # The JSON parsed to something of another structure, or not at all.
+        raise GemmateError(f"{name}: corrupt: {error!s:.200}") from None
+    if image.graph is None or image.fingerprint == fingerprint(image.config):
+        return Program(image)
+    try:
+        return recompile(image.graph, image.config)
+    except GemmateError as error:
+        raise GemmateError(f"{name}: compiling it again for this release: {error}") from None
+
+
+def _image(members: dict[str, bytes]) -> Image:
+    """A stale graph's image keeps its old fingerprint, and its code is not looked at."""
+    manifest, constants = json.loads(members[_MANIFEST]), members[_CONSTANTS]
+    config = config_from_dict(manifest["config"])
+    ports = [
+        Region.of_port(choice("a port's kind", kind, _PORT_KINDS), port_from_dict(port))
+        for kind, port in manifest["ports"]
+    ]
+    check_ports(ports)
+    scratch_bytes = integer("scratch_bytes", manifest["scratch_bytes"], (0, MAX_REGION_BYTES))
+    image = Image(
+        config=config,
+        fingerprint=integer("fingerprint", manifest["fingerprint"]),
+        code=members[_CODE],
+        constants=constants,
+        constant_spans=_spans(manifest["constant_spans"], len(constants)),
+        regions=(Region("constants", len(constants)), Region("scratch", scratch_bytes), *ports),
+        layers=tuple(map(_layer, manifest["layers"])),
+        notes=tuple(text("a note", note) for note in manifest["notes"]),
+        graph=_graph(members) if _GRAPH in members else None,
+    )
+    if image.fingerprint == fingerprint(config):
+        check(config, image.instructions, image.regions)
+    elif image.graph is None:
+        tasks = [task_from_dict(values) for values in json.loads(members[_STREAM])]
+        encoding_of(config).encode(tasks)  # Refuses malformed values before anything uses them.
+        code = link(config, tasks, image.regions)
+        image = replace(image, code=code, fingerprint=fingerprint(config))
+    else:
+        return image
+    _check_labels(image)
+    return image
+
+
+def _spans(spans: Any, size_bytes: int) -> tuple[tuple[int, int], ...]:
+    end = 0
+    for start, size in spans:
+        end = integer("a constant's offset", start, (end, size_bytes))
+        end += integer("a constant's size", size, (1, size_bytes - start))
+    return tuple((start, size) for start, size in spans)
+
+
+def _layer(values: dict[str, Any]) -> Layer:
+    for key, value in values.items():
+        if key in ("name", "kind", "plan"):
+            text(f"a layer's {key}", value)
+        else:
+            integer(f"a layer's {key}", value, _COUNT)
+    return Layer(**values)
+
+
+def _check_labels(image: Image) -> None:
+    """Refuse notes and layers that do not describe the code."""
+    tasks = [task for task in image.instructions if not isinstance(task, Wait)]
+    marked = [isinstance(task, Transfer) and task.mark for task in tasks]
+    end = 0
+    for layer in image.layers:
+        if not end <= layer.start <= layer.stop <= len(tasks):
+            raise GemmateError(f"corrupt: layer {layer.name!r:.80} lies outside the code")
+        if layer.marks != min(sum(marked[layer.start : layer.stop]), 1):
+            raise GemmateError(f"corrupt: layer {layer.name!r:.80} has the wrong number of marks")
+        end = layer.stop
+    if len(image.notes) != len(tasks) or sum(marked) != sum(layer.marks for layer in image.layers):
+        raise GemmateError("corrupt: its notes or marks do not match its code")
+
+
+def _graph_members(image: Image, graph: Graph) -> dict[str, bytes]:
+    """An array that the constants already hold is not stored again."""
+    description, arrays = graph_to_dict(graph)
+    constants = memoryview(image.constants)
+    places: dict[Any, tuple[str, int]] = {
+        constants[start : start + size]: (_CONSTANTS, start) for start, size in image.constant_spans
+    }
+    extra = bytearray()
+    index = {}
+    for name, array in arrays.items():
+        data = array.tobytes()
+        if data not in places:
+            places[data] = _ARRAYS, len(extra)
+            extra += data
+        # Each place is used once, which lets a reader bound its work by the file's size.
+        index[name] = [*places.pop(data), array.dtype.name, array.shape]
+    return {_GRAPH: to_json({"graph": description, "arrays": index}), _ARRAYS: bytes(extra)}
+
+
+def _graph(members: dict[str, bytes]) -> Graph:
+    source = json.loads(members[_GRAPH])
+    left_bytes = len(members[_CONSTANTS]) + len(members[_ARRAYS])
+    arrays: dict[str, Array] = {}
+    for name, (member, offset, dtype_name, sizes) in source["arrays"].items():
+        data, dtype, shape = members[member], dtype_of(dtype_name), shape_of(sizes)
+        left_bytes -= math.prod(shape) * dtype.itemsize
+        if left_bytes < 0:
+            raise GemmateError("corrupt: the graph's arrays are larger than the file")
+        start = integer("an array's offset", offset, (0, len(data)))
+        arrays[name] = np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
+    return graph_from_dict(source["graph"], arrays)

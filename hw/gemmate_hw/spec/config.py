@@ -81,7 +81,8 @@ class Config:
             else:
                 valid = type(value) is int and value in key.metadata["allowed"]
             if not valid:
-                raise GemmateError(f"{key.name} = {value!r}: must be {key.metadata['rule']}")
+                rule = key.metadata["rule"] + ", with no quotes" * isinstance(value, str)
+                raise GemmateError(f"{key.name} = {value!r}: must be {rule}")
         Geometry(self).check()
 
     @staticmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from importlib.resources import files
 from pathlib import Path
@@ -34,8 +35,9 @@ def read_config(source: str | os.PathLike[str]) -> Config:
             return config_from_dict(_with_base(_read(presets[source]), presets))
         if not os.path.exists(source):
             raise GemmateError(f"neither a file nor a preset ({', '.join(presets)})")
-        values = {"base": DEFAULT_PRESET, **_read(Path(source))}
-        return config_from_dict(_with_base(values, presets))
+        if not (values := _read(Path(source))):
+            raise GemmateError(f'sets no key; for the defaults, write base = "{DEFAULT_PRESET}"')
+        return config_from_dict(_with_base({"base": DEFAULT_PRESET} | values, presets))
     except GemmateError as error:
         raise GemmateError(f"config {os.fspath(source)}: {error}") from None
 
@@ -61,4 +63,10 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise GemmateError("not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:
-        raise GemmateError(f"not valid TOML: {error}") from None
+        # Quoting the line shows up characters that an editor hides, such as a no-break space.
+        place = re.search(r"\(at line (\d+),", str(error))
+        lines = text.split("\n")
+        line = f": {lines[int(place[1]) - 1]!r:.120}" if place else ""
+        raise GemmateError(f"not valid TOML: {error}{line}") from None
+    except RecursionError:
+        raise GemmateError("its values are nested too deeply") from None

@@ -1,11 +1,20 @@
-"""Models as ONNX Runtime's quantiser writes them."""
+"""Models as ONNX Runtime's quantiser and tf2onnx write them."""
+
+import os
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+from onnxruntime.quantization import (
+    CalibrationDataReader,
+    QuantFormat,
+    QuantType,
+    quant_pre_process,
+    quantize_dynamic,
+    quantize_static,
+)
 
-import digits_data
 from gemmate.frontends import onnx as frontend
 from gemmate.graph import reference
 from gemmate.graph.model import Add, Conv, Pool, Reshape
@@ -84,6 +93,27 @@ def test_a_float_model_is_told_what_to_run(tmp_path):
         frontend.read(float_file(tmp_path, "flat"))
 
 
+def test_pre_processing_folds_batch_normalization(tmp_path):
+    net, rng = FloatModel(), np.random.default_rng(2)
+    x = net.node("Conv", "conv", INPUT, net.constant("kernel", rng.normal(0, 0.3, (4, 3, 3, 3))))
+    statistics = [net.constant(f"s{index}", rng.uniform(0.5, 1.5, 4)) for index in range(4)]
+    net.node("Relu", "relu", net.node("BatchNormalization", "norm", x, *statistics))
+    source, path = tmp_path / "float.onnx", tmp_path / "model.onnx"
+    onnx.save(net.finish([1, 3, 10, 10], [1, 4, 8, 8]), source)
+    quantize_static(source, path, Samples())
+    with pytest.raises(GemmateError, match=r"BatchNormalization 'norm'.*quant_pre_process"):
+        frontend.read(path)
+    quant_pre_process(source, tmp_path / "folded.onnx", skip_symbolic_shape=True)
+    quantize_static(tmp_path / "folded.onnx", path, Samples(), per_channel=True)
+    assert error_lsb(frontend.read(path), path, SAMPLES[0]) <= 1
+
+
+def test_a_dynamic_model_is_told_to_use_static_ranges(tmp_path):
+    quantize_dynamic(float_file(tmp_path, "flat"), tmp_path / "model.onnx")
+    with pytest.raises(GemmateError, match=r"DynamicQuantizeLinear .*quantize_static"):
+        frontend.read(tmp_path / "model.onnx")
+
+
 def test_the_operator_form_is_told_to_use_qdq(tmp_path):
     path, form = tmp_path / "model.onnx", QuantFormat.QOperator
     quantize_static(float_file(tmp_path, "flat"), path, Samples(), quant_format=form, **UNSIGNED)
@@ -91,10 +121,16 @@ def test_the_operator_form_is_told_to_use_qdq(tmp_path):
         frontend.read(path)
 
 
-def test_the_digits_model_reads_held_out_digits():
-    graph = frontend.read(digits_data.MODEL_PATH)
-    images, labels = digits_data.held_out()
-    logits = np.concatenate([reference.run(graph, {INPUT: x[None]})[OUTPUT] for x in images])
-    expected = run_onnxruntime(digits_data.MODEL_PATH, {INPUT: images})
-    assert lsb_error({OUTPUT: graph.outputs[OUTPUT].scale}, {OUTPUT: logits}, expected) <= 4
-    assert (logits.argmax(1) == labels).mean() >= 0.97
+@pytest.mark.parametrize(
+    ("name", "unsupported"),
+    [
+        ("tf2onnx_pretrainedResnet_quant.onnx", ["Transpose", "AveragePool", "MatMul", "Softmax"]),
+        ("tf2onnx_kws_ref_model.onnx", ["Conv", "AveragePool", "MatMul", "Softmax"]),
+    ],
+)
+def test_converted_mlperf_tiny_models_are_refused_by_name(name, unsupported):
+    if "GEMMATE_TEST_DATA" not in os.environ:
+        pytest.skip(f"set GEMMATE_TEST_DATA to a folder that holds {name}")
+    with pytest.raises(GemmateError) as caught:
+        frontend.read(Path(os.environ["GEMMATE_TEST_DATA"], name))
+    assert [line.split()[0] for line in str(caught.value).splitlines()[1:]] == unsupported

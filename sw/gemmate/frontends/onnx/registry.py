@@ -19,6 +19,12 @@ from .values import Real, Value
 STANDARD_DOMAINS = ("", "ai.onnx")
 _CONTRIB_ALIASES = {("com.microsoft", "QuantizeLinear"), ("com.microsoft", "DequantizeLinear")}
 """ONNX Runtime's own operators that, on 8-bit values, mean what the standard ones do."""
+_ADVICE = {
+    ("QLinear", "QGemm"): "quantise in QDQ form",
+    ("DynamicQuantize",): "quantise with quantize_static",
+    ("BatchNormalization",): "fold it with quant_pre_process before quantising",
+}
+"""How to be rid of an operator, by the start of its name."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +111,8 @@ def look_up(node: NodeProto) -> tuple[Operator, dict[str, str], dict[str, Any]]:
     """A node's operator, its inputs' names by role, and its attributes with defaults filled in."""
     standard = node.domain in STANDARD_DOMAINS or (node.domain, node.op_type) in _CONTRIB_ALIASES
     if not standard or node.op_type not in OPERATORS:
-        form = "; quantise in QDQ form" if node.op_type.startswith(("QLinear", "QGemm")) else ""
-        raise GemmateError(f"unsupported operator{form}")
+        advice = [text for start, text in _ADVICE.items() if node.op_type.startswith(start)]
+        raise GemmateError("; ".join(["unsupported operator", *advice]))
     entry = OPERATORS[node.op_type]
     names = dict.fromkeys(entry.inputs, "") | dict(zip(entry.inputs, node.input, strict=False))
     if len(node.input) > len(names):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.datasets import load_digits
-
-from gemmate_hw.spec.arithmetic import Array
 
 MODEL_PATH = Path(__file__).resolve().with_name("digits.onnx")
 
@@ -15,17 +15,17 @@ _HELD_OUT = 360
 _WHITE = 16
 
 
-def held_out() -> tuple[Array, Array]:
+def held_out() -> tuple[NDArray[Any], NDArray[Any]]:
     """Images, float32 [N, 1, 8, 8], and labels that neither training nor calibration saw."""
     return _part(slice(None, _HELD_OUT))
 
 
-def training() -> tuple[Array, Array]:
+def training() -> tuple[NDArray[Any], NDArray[Any]]:
     """The other images and labels."""
     return _part(slice(_HELD_OUT, None))
 
 
-def _part(part: slice) -> tuple[Array, Array]:
+def _part(part: slice) -> tuple[NDArray[Any], NDArray[Any]]:
     digits = load_digits()
     # Unlike the newer generators, RandomState gives the same order in every numpy release.
     chosen = np.random.RandomState(0).permutation(len(digits.target))[part]

@@ -6,15 +6,16 @@ import logging
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 import onnxruntime
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, quantize_static
 
-from gemmate_hw.spec.arithmetic import Array
+Array: TypeAlias = NDArray[Any]
 
 INPUT, OUTPUT = "input", "logits"
 
@@ -77,3 +78,11 @@ def run_onnxruntime(path: Path, x: Array) -> Array:
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     logits: Array = session.run([OUTPUT], {INPUT: x})[0]
     return logits
+
+
+def output_step(path: Path) -> float:
+    """What one LSB of the logits is worth: the scale of the last DequantizeLinear."""
+    graph = onnx.load(path).graph
+    [last] = [node for node in graph.node if OUTPUT in node.output]
+    [scale] = [tensor for tensor in graph.initializer if tensor.name == last.input[1]]
+    return float(numpy_helper.to_array(scale))

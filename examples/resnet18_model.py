@@ -12,11 +12,10 @@ import numpy as np
 import onnx
 import skimage.data
 from huggingface_hub import hf_hub_download
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 
-from gemmate_hw.spec.arithmetic import Array
-from onnx_tools import INPUT, FloatModel, quantize
+from onnx_tools import INPUT, Array, FloatModel, quantize
 
 REPOSITORY = "microsoft/resnet-18"
 MODEL_PATH = Path(__file__).resolve().parents[1] / "build" / "resnet18.onnx"
@@ -29,8 +28,17 @@ _NORM_EPSILON = 1e-5
 
 
 def photo(name: str) -> Array:
-    """One of scikit-image's photos as the model's input: resized, cropped and normalised."""
-    image = Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
+    """One of scikit-image's photos as the model's input."""
+    return prepare(Image.fromarray(getattr(skimage.data, name)()))
+
+
+def prepare(image: Image.Image) -> Array:
+    """A picture as the model's input: upright, resized, cropped and normalised."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow's conversion would clip it to white.
+        image = Image.fromarray((np.asarray(image) // 256).astype(np.uint8))
+    image = image.convert("RGBA")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     side = min(image.size) * _CROPPED / _RESIZED
     left, top = (image.width - side) / 2, (image.height - side) / 2
     box = (left, top, left + side, top + side)
@@ -56,8 +64,8 @@ def quantized_model() -> Path:
 
 def float_model() -> onnx.ModelProto:
     """The network with each batch normalisation folded in, and its labels as metadata."""
-    weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
-    settings = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_bytes())
+    weights = load_file(_download("model.safetensors"))
+    settings = json.loads(_download("config.json").read_bytes())
     net = FloatModel()
     node, constant = net.node, net.constant
 
@@ -89,6 +97,13 @@ def float_model() -> onnx.ModelProto:
     model = net.finish([1, 3, _CROPPED, _CROPPED], [1, len(settings["id2label"])])
     onnx.helper.set_model_props(model, {"labels": json.dumps(settings["id2label"])})
     return model
+
+
+def _download(name: str) -> Path:
+    try:
+        return Path(hf_hub_download(REPOSITORY, name))
+    except Exception as error:  # Its HTTP clients raise many kinds.
+        raise ConnectionError(f"cannot download {name} of {REPOSITORY}: {error}") from error
 
 
 if __name__ == "__main__":

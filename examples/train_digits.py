@@ -13,8 +13,7 @@ import onnx
 from numpy.lib.stride_tricks import sliding_window_view
 
 from digits_data import MODEL_PATH, held_out, training
-from gemmate_hw.spec.arithmetic import Array
-from onnx_tools import INPUT, FloatModel, quantize, run_onnxruntime
+from onnx_tools import INPUT, Array, FloatModel, quantize, run_onnxruntime
 
 SEED = 0
 SIZE, CHANNELS, CLASSES = 8, 8, 10

@@ -1,0 +1,131 @@
+"""Classify a photo with a pretrained ResNet-18, every layer in simulated RTL, and check the result.
+
+The first run downloads and quantises the model, and builds the simulator. Both are kept.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from rich.console import Console
+from rich.progress import Progress
+
+import gemmate
+import resnet18_model
+from onnx_tools import INPUT, OUTPUT, Array, output_step, run_onnxruntime
+
+PHOTO = "chelsea"
+PHOTO_CREDIT = "Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image"
+MAX_ERROR_LSB = 10
+"""How far a deep network may be from ONNX Runtime. docs/models.md says why it is not 0."""
+
+
+def classify(config: gemmate.Config, x: Array) -> bool:
+    """Run the model on ``x``, print the results, and say whether every check passed."""
+    with step(f"Getting {resnet18_model.REPOSITORY} in int8"):
+        model = resnet18_model.quantized_model()
+    with step("Compiling it"):
+        program = gemmate.compile(model, config)
+    with step("Building the simulator"):
+        gemmate.open_device("verilator", config).close()
+    results = {}
+    for name, title in (("verilator", "the RTL"), ("golden", "the golden device")):
+        with (
+            step(f"Running {title}") as progress,
+            gemmate.open_device(name, config, progress=progress) as device,
+        ):
+            results[name] = device.run(program, {INPUT: x})
+    with step("Running ONNX Runtime"):
+        expected = run_onnxruntime(model, x)
+
+    logits = results["verilator"].outputs[OUTPUT]
+    print_layers(results["verilator"], config)
+    print_classes(logits[0], resnet18_model.labels())
+    return check(logits[0], results["golden"].outputs[OUTPUT][0], expected[0], output_step(model))
+
+
+def check(logits: Array, golden: Array, expected: Array, lsb: float) -> bool:
+    """Compare the RTL's logits with the golden device's, and with ONNX Runtime's ``expected``."""
+    equal = int((logits == golden).sum())
+    error = round(float(np.abs(logits - expected).max()) / lsb)
+    checks = {
+        f"golden device: {equal} of {len(logits)} logits equal, bit for bit": equal == len(logits),
+        f"ONNX Runtime: within {error} LSB (the bound is {MAX_ERROR_LSB})": error <= MAX_ERROR_LSB,
+    }
+    print()
+    for text, passed in checks.items():
+        print("PASS" if passed else "FAIL", text)
+    # Classes that nearly tie may swap within the bound, so this is no check.
+    same = logits.argmax() == expected.argmax()
+    print(f"ONNX Runtime puts {'the same' if same else 'another'} class first.")
+    return all(checks.values())
+
+
+def print_layers(result: gemmate.Result, config: gemmate.Config) -> None:
+    multipliers = config.block_in * config.block_out
+    macs, cycles = sum(layer.macs for layer in result.layers), result.cycles or 0
+    rows = [(layer.name, layer.kind, layer.macs, layer.cycles or 0) for layer in result.layers]
+    print(f"\n{'Layer':<20} {'Kind':<10} {'MACs':>14} {'Cycles':>12} {'Utilization':>12}")
+    for name, kind, work, took in [*rows, ("Whole job", "", macs, cycles)]:
+        share = f"{work / (took * multipliers):.1%}" if work and took else "-"
+        print(f"{name:<20} {kind:<10} {work:>14,} {took:>12,} {share:>12}")
+    print("Layers overlap and MACs count taps on padding, so one layer can pass 100%.")
+    print(
+        f"\n{cycles:,} simulated cycles on a {config.block_in}x{config.block_out} array: "
+        f"{cycles / config.clock_mhz / 1000:.1f} ms at {config.clock_mhz:g} MHz, "
+        f"with memory {config.memory}."
+    )
+
+
+def print_classes(logits: Array, labels: Sequence[str]) -> None:
+    odds = np.exp(logits - logits.max())
+    print("\nTop five classes")
+    for index in np.argsort(-logits, kind="stable")[:5]:
+        print(f"{odds[index] / odds.sum():7.1%}  {labels[index]}")
+
+
+@contextmanager
+def step(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Show a bar on a terminal, which ``(done, total)`` moves, and then how long the step took."""
+    console, start = Console(stderr=True), time.monotonic()
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+    print(f"{title}: {time.monotonic() - start:.1f} s", file=sys.stderr)
+
+
+def read_photo(path: Path | None) -> Array:
+    if path is None:
+        return resnet18_model.photo(PHOTO)
+    try:
+        with Image.open(path) as image:
+            return resnet18_model.prepare(image)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        sys.exit(f"error: cannot read the photo {path}: {error}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photo", nargs="?", type=Path, help=f"default: {PHOTO_CREDIT}")
+    parser.add_argument("--config", default="ultra96", help="a preset or a TOML file")
+    options = parser.parse_args(arguments)
+    try:
+        config, x = gemmate.Config.load(options.config), read_photo(options.photo)
+        print(f"Photo: {options.photo or PHOTO_CREDIT}", flush=True)
+        if not classify(config, x):
+            sys.exit("error: a check failed")
+    except (gemmate.GemmateError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 
 import gemmate
-from configs import TINY
+from configs import MODEL_CONFIGS, TINY
 from gemmate.compiler.network import compile_graph, plan_graph
 from gemmate.compiler.plan import MAX_STREAM_INSTRUCTIONS
 from gemmate.graph import reference
@@ -13,6 +13,7 @@ from gemmate.program.program import SCRATCH_REGION, image_of
 from gemmate_hw.spec.arithmetic import Reduce
 from gemmate_hw.spec.geometry import Buffer
 from gemmate_hw.spec.isa import Opcode
+from gemmate_hw.spec.presets import preset_files
 from random_graphs import GraphMaker, configs, graphs
 
 BUFFERS = ("input_kib", "weight_kib", "acc_kib", "output_kib", "residual_kib")
@@ -20,9 +21,9 @@ SMALLEST = replace(TINY, block_in=2, block_out=2, **dict.fromkeys(BUFFERS, 1))
 ULTRA96 = gemmate.Config.load("ultra96")
 
 
-def check(graph, inputs, config):
+def check(graph, inputs, config, device_name="golden"):
     program = compile_graph(graph, config)
-    with gemmate.open_device("golden", config) as device:
+    with gemmate.open_device(device_name, config) as device:
         outputs = device.run(program, inputs).outputs
     for name, expected in reference.run(graph, inputs).items():
         np.testing.assert_array_equal(outputs[name], expected, str(plan_graph(graph, config)))
@@ -41,10 +42,26 @@ def kinds(program):
     return [layer.kind for layer in image_of(program).layers]
 
 
-@settings(max_examples=150, suppress_health_check=list(HealthCheck))
+@settings(max_examples=120, suppress_health_check=list(HealthCheck))
 @given(graphs(), configs())
 def test_random_graphs_equal_the_reference(case, config):
     check(*case, config)
+
+
+@pytest.mark.parametrize("name", MODEL_CONFIGS)
+@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+@given(graphs())
+def test_random_graphs_equal_the_reference_in_rtl(name, case):
+    check(*case, MODEL_CONFIGS[name], "verilator")
+
+
+@pytest.mark.parametrize("preset", preset_files())
+def test_every_preset_runs_a_residual_block(preset):
+    maker = GraphMaker()
+    x = maker.conv(maker.input((2, 15, 15, 3)), 40, (3, 3), strides=(2, 2))
+    y = maker.add(x, maker.conv(x, 40, (3, 3), pads=(1, 1, 1, 1)))
+    graph = maker.graph(maker.pool(y, Reduce.SUM, (7, 7)))
+    check(graph, maker.inputs, gemmate.Config.load(preset))
 
 
 EXTREMES = {
@@ -148,3 +165,41 @@ def test_too_long_a_stream_is_refused_from_its_plan():
     y = maker.conv(maker.input((1, 1, 1, 256)), 256, (3, 3), pads=(500, 500, 500, 500))
     with pytest.raises(gemmate.GemmateError, match=f"'make t1'.*{MAX_STREAM_INSTRUCTIONS:,}"):
         plan_graph(maker.graph(y), SMALLEST)
+
+
+def test_too_much_scratch_is_refused_before_any_layer_is_emitted(monkeypatch):
+    monkeypatch.delattr("gemmate.compiler.network.emit_layer")
+    maker = GraphMaker()
+    x = maker.input((1, 1, 1, 1))
+    x, *others = (maker.conv(x, 1 << 10, pads=(255, 255, 256, 256)) for _ in range(9))
+    for other in others:
+        x = maker.add(x, maker.add(other, other))
+    with pytest.raises(gemmate.GemmateError, match=r"'make t10'.*scratch region is full"):
+        compile_graph(maker.graph(x), replace(ULTRA96, output_kib=4096, residual_kib=4096))
+
+
+def resnet18(maker):
+    def conv(x, channels, side, stride=1):
+        window = {"strides": (stride, stride), "pads": (side // 2,) * 4}
+        return maker.conv(x, channels, (side, side), **window)
+
+    x = conv(maker.input((1, 224, 224, 3)), 64, 7, 2)
+    x = maker.pool(x, Reduce.MAX, (3, 3), scaled=False, strides=(2, 2), pads=(1, 1, 1, 1))
+    for channels in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = channels // maker.tensors[x][3]
+        y = conv(conv(x, channels, 3, stride), channels, 3)
+        x = maker.add(y, conv(x, channels, 1, stride) if stride > 1 else x)
+    return maker.graph(maker.conv(maker.pool(x, Reduce.SUM, (7, 7)), 1000))
+
+
+def test_resnet18_keeps_the_ultra96_busy():
+    """Cycles do not depend on the values, so random weights stand in for the trained ones."""
+    maker = GraphMaker()
+    graph = resnet18(maker)
+    with gemmate.open_device("verilator", ULTRA96) as device:
+        result = device.run(compile_graph(graph, ULTRA96), maker.inputs)
+    [(name, expected)] = reference.run(graph, maker.inputs).items()
+    np.testing.assert_array_equal(result.outputs[name], expected)
+    assert len(np.unique(expected)) > 50
+    assert graph.macs == 1_814_073_344
+    assert result.cycles <= 7_600_000

@@ -13,7 +13,7 @@ from gemmate_hw.spec.errors import GemmateError
 from .arguments import PathLike, as_config, check_path
 
 
-def compile(model_path: PathLike, config: Config | PathLike = "ultra96") -> Program:
+def compile(model_path: PathLike, config: Config | PathLike) -> Program:
     """Compile a quantised ONNX model into one job, for a config, a preset's name or a file."""
     from gemmate.frontends import onnx  # Running a .gmx must not need onnx.
 

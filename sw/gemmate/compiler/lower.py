@@ -33,8 +33,9 @@ class Layer:
     """Its ``a`` is the value in the epilogue, and its ``b`` the tensor to add."""
 
     @property
-    def reads(self) -> tuple[str, ...]:
-        return (self.source, self.add.b) if self.add else (self.source,)
+    def tensors(self) -> tuple[str, ...]:
+        """The source, the result, and any tensor to add."""
+        return self.source, self.result, *([self.add.b] if self.add else [])
 
 
 def lower(graph: Graph) -> Iterator[Layer]:

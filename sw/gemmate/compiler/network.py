@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from gemmate.graph.model import Graph
 from gemmate.program.assembler import Assembler, add_input, add_output, attach_graph, describe_layer
+from gemmate.program.handles import Handle
 from gemmate.program.program import Program
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
 from .emit import emit_layer
-from .lower import lower
-from .plan import Plan, plan_layers
+from .lower import Layer, lower
+from .plan import LayerPlan, Plan, plan_layers
 
 MODEL_BITS = 8
 
@@ -35,28 +39,41 @@ def plan_graph(graph: Graph, config: Config) -> Plan:
 
 
 def emit_plan(graph: Graph, plan: Plan) -> Program:
-    """A tensor between layers lies in scratch DRAM, from its layer to its last reader."""
+    # A dry run, so that tensors that overfill the DRAM are refused before the slow part.
+    for _ in _placed(Assembler(plan.config), graph, plan):
+        pass
     asm = Assembler(plan.config)
     attach_graph(asm, graph)
+    for step, tensors in _placed(asm, graph, plan):
+        with _blamed(step.layer), asm.layer(step.layer.name, step.layer.macs):
+            describe_layer(asm, step.layer.kind, str(step))
+            emit_layer(asm, plan.config, step, *tensors)
+    return asm.build()
+
+
+def _placed(asm: Assembler, graph: Graph, plan: Plan) -> Iterator[tuple[LayerPlan, list[Handle]]]:
+    """Each layer with its ``tensors``.
+
+    A tensor between layers lies in scratch DRAM, from its layer to its last reader.
+    """
     ports = {name: add_input(asm, port) for name, port in graph.inputs.items()}
     ports |= {name: add_output(asm, port) for name, port in graph.outputs.items()}
     tensors = dict(ports)
-    last_use = {
-        name: step for step in plan.layers for name in (*step.layer.reads, step.layer.result)
-    }
+    last_use = {name: step for step in plan.layers for name in step.layer.tensors}
     for step in plan.layers:
-        layer = step.layer
-        try:
-            if layer.result not in ports:
-                shape = graph.tensors[layer.result]
-                tensors[layer.result] = asm.scratch(shape, "int8", layer.result)
-            source, *residual = (tensors[name] for name in layer.reads)
-            with asm.layer(layer.name, layer.macs):
-                describe_layer(asm, layer.kind, str(step))
-                emit_layer(asm, plan.config, step, source, tensors[layer.result], *residual)
-        except GemmateError as error:
-            raise GemmateError(f"node {layer.name!r}: {error}") from None
-        for name in dict.fromkeys((*layer.reads, layer.result)):
+        result = step.layer.result
+        if result not in ports:
+            with _blamed(step.layer):
+                tensors[result] = asm.scratch(graph.tensors[result], "int8", result)
+        yield step, [tensors[name] for name in step.layer.tensors]
+        for name in dict.fromkeys(step.layer.tensors):
             if name not in ports and last_use[name] is step:
                 asm.free(tensors.pop(name))
-    return asm.build()
+
+
+@contextmanager
+def _blamed(layer: Layer) -> Iterator[None]:
+    try:
+        yield
+    except GemmateError as error:
+        raise GemmateError(f"node {layer.name!r}: {error}") from None

@@ -12,7 +12,7 @@ from .lower import Layer
 from .shapes import Tiling
 from .tiler import choose_tiling
 
-MAX_STREAM_INSTRUCTIONS = 2_000_000
+MAX_STREAM_INSTRUCTIONS = 1_000_000
 """In a compiled program, as estimated from its plan. Tokens are not counted."""
 
 

@@ -12,11 +12,16 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def compile_cxx():
+def verilator_include():
+    root = require(VERILATOR).run(["--getenv", "VERILATOR_ROOT"], folder=Path.cwd())
+    return Path(root.strip(), "include")
+
+
+@pytest.fixture(scope="session")
+def compile_cxx(verilator_include):
     """Runs Verilator's C++ compiler, the only one that a user is sure to have."""
     verilator = require(VERILATOR)
-    root = verilator.run(["--getenv", "VERILATOR_ROOT"], folder=Path.cwd()).strip()
-    compiler = re.search(r"^CXX = (.+)$", Path(root, "include/verilated.mk").read_text(), re.M)[1]
+    compiler = re.search(r"^CXX = (.+)$", (verilator_include / "verilated.mk").read_text(), re.M)[1]
 
     def run(*arguments):
         command = [*compiler.split(), "-Wall", "-Wextra", "-Werror", *arguments]

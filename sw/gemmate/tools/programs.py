@@ -46,6 +46,9 @@ class Installation:
     executable: Path
     version: str
 
+    def is_at_least(self, version: str) -> bool:
+        return _numbers(self.version) >= _numbers(version)
+
     def environment(self) -> dict[str, str]:
         """The variables to run it with, for this module or for another driver such as cocotb."""
         environment = dict(os.environ)

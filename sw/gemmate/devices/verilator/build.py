@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gemmate.tools.cache import cache_folder, digest, ensure
-from gemmate.tools.programs import VERILATOR, require
+from gemmate.tools.programs import VERILATOR, Installation, require
 from gemmate.tools.verilog import verilog_file
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.geometry import TOP_MODULE, Geometry
@@ -17,6 +17,7 @@ from gemmate_hw.spec.memory import LINE_BYTES, PORT_BURSTS
 
 HARNESS = Path(__file__).with_name("harness.cpp")
 MEMORY_HEADER = Path(__file__).with_name("reference_memory.h")
+SIGN_HEADER = Path(__file__).with_name("sign_extension.h")
 MEMORY_DEFINES = (f"-DLINE_BYTES={LINE_BYTES}", f"-DPORT_BURSTS={PORT_BURSTS}")
 
 _LIBRARY_NAME = "harness.so"
@@ -26,15 +27,15 @@ _MAX_JOBS = 8  # Each compiler can take a few hundred MiB.
 def harness_library(config: Config) -> Path:
     """The library for a config. It is rebuilt when anything that shapes it has changed."""
     verilator = require(VERILATOR)
-    sources = [verilog_file(config), HARNESS, MEMORY_HEADER]
-    flags = _flags(config)
+    sources = [verilog_file(config), HARNESS, MEMORY_HEADER, SIGN_HEADER]
+    flags = _flags(config, verilator)
 
     def build(folder: Path) -> None:
         jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
         with TemporaryDirectory(prefix="gemmate-", ignore_cleanup_errors=True) as scratch:
             for source in sources:
                 shutil.copy(source, scratch)
-            names = [source.name for source in sources if source != MEMORY_HEADER]
+            names = [source.name for source in sources if source.suffix != ".h"]
             verilator.run([*flags, "--build-jobs", str(jobs), *names], folder=Path(scratch))
             shutil.copy(Path(scratch, _LIBRARY_NAME), folder)
 
@@ -42,7 +43,7 @@ def harness_library(config: Config) -> Path:
     return ensure(cache_folder() / "harness" / key, build) / _LIBRARY_NAME
 
 
-def _flags(config: Config) -> list[str]:
+def _flags(config: Config, verilator: Installation) -> list[str]:
     compiler = [
         *("-fPIC", "-fvisibility=hidden", "-march=native", "-std=c++17"),
         *MEMORY_DEFINES,
@@ -54,7 +55,11 @@ def _flags(config: Config) -> list[str]:
     return [
         *("--cc", "--exe", "--build", "--top-module", TOP_MODULE, "--prefix", "Vtop"),
         *("--Mdir", ".", "-o", _LIBRARY_NAME, "-Wno-fatal", "-Wno-lint"),
-        *("-O3", "--x-assign", "fast", "--x-initial", "0", "-MAKEFLAGS", "OPT_FAST=-O3"),
+        *("-O3", "--x-assign", "fast", "--x-initial", "0"),
+        # Little logic hangs on the inputs, so running it costs less than watching them for changes.
+        *(["-fno-ico-change-detect"] if verilator.is_at_least("5.052") else []),
+        # The model is straight-line code. Higher levels take 3 times as long, for a few percent.
+        *("-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O1", "--compiler-include", SIGN_HEADER.name),
         *("-CFLAGS", " ".join(compiler), "-LDFLAGS", " ".join(linker)),
     ]
 

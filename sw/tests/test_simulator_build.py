@@ -1,0 +1,31 @@
+import subprocess
+from pathlib import Path
+
+from configs import TINY
+from gemmate.devices.verilator import build
+from gemmate.tools.cache import cache_folder
+
+
+def test_the_faster_signed_helpers_equal_verilators(compile_cxx, verilator_include, tmp_path):
+    source, program = Path(__file__).with_name("sign_probe.cpp"), tmp_path / "probe"
+    folders = ["-I", build.SIGN_HEADER.parent, "-isystem", verilator_include]
+    compile_cxx("-std=c++17", "-O1", "-static-libstdc++", *folders, source, "-o", program)
+    assert subprocess.check_output([program], text=True) == f"{64 * 110 + 32 * 120} 0"
+
+
+def test_an_edit_to_any_source_names_another_library(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "ensure", lambda folder, _build: folder)
+    monkeypatch.setattr(build, "verilog_file", lambda _config: tmp_path / "VERILOG")
+    names = ["HARNESS", "MEMORY_HEADER", "SIGN_HEADER"]
+    for name in names:
+        monkeypatch.setattr(build, name, tmp_path / name)
+    sources = [tmp_path / name for name in (*names, "VERILOG")]
+    for source in sources:
+        source.write_text("old")
+    libraries = [build.harness_library(TINY)]
+    for source in sources:
+        source.write_text("new")
+        libraries.append(build.harness_library(TINY))
+    assert len(set(libraries)) == 5
+    assert build.harness_library(TINY) == libraries[-1]
+    assert libraries[-1].is_relative_to(cache_folder())

@@ -1,0 +1,231 @@
+"""The control block on cocotb-bus's master, with a stand-in for the core."""
+
+from collections import Counter
+
+import cocotb
+import pytest
+from cocotb_bus.drivers.amba import AXIProtocolError
+
+from gemmate_hw.spec.bitfields import WORD_BYTES
+from gemmate_hw.spec.encoding import TOKEN_BITS
+from gemmate_hw.spec.geometry import QUEUES, Stage
+from gemmate_hw.spec.job import fingerprint
+from gemmate_hw.spec.registers import (
+    CONTROL_ADDRESS_BITS,
+    COUNTERS,
+    JOB_QUEUE_DEPTH,
+    MAGIC,
+    MARK_DEPTH,
+    REGISTERS,
+    Access,
+    Cause,
+)
+from tb.bench import Bench, each, with_and_without_stalls
+from tb.pins import set_each
+
+
+class ControlBench(Bench):
+    def __init__(self, dut, stalls=True):
+        super().__init__(dut, "control", stalls=stalls)
+
+    async def __aenter__(self):
+        await super().__aenter__()
+        self.registers, self.core = self.register_port(self.pins.bus), self.pins.core
+        return self
+
+    def running(self):
+        return not self.pins.core_reset.raw()
+
+    async def started(self, address):
+        await self.until(self.running, "the job to start", cycles=20)
+        assert (self.core.job.get(), self.core.halt.get()) == (address, 0)
+
+    async def end_by(self, pin):
+        """Hold ``pin`` high until the core's reset, which clears every output of a real core."""
+        pin.set(1)
+        await self.until(lambda: not self.running(), "the job to end", cycles=20)
+        set_each([pin, self.core.fault], [0, 0])
+
+    async def expect(self, **values):
+        for name, value in values.items():
+            self.scoreboard.check(name, await self.registers.read(name), value)
+
+    async def expect_status(self, *flags):
+        status = await self.registers.fields("status")
+        self.scoreboard.check("status", {flag for flag, on in status.items() if on}, set(flags))
+
+
+@cocotb.test
+@with_and_without_stalls
+async def register_map(dut, stalls):
+    """Each register after reset. A wrong access is refused, and changes nothing."""
+    async with ControlBench(dut, stalls) as bench:
+        registers = bench.registers
+        unmapped = [len(REGISTERS) * WORD_BYTES, 1 << CONTROL_ADDRESS_BITS - 1]
+        unmapped.append(unmapped[-1] + REGISTERS["job"].offset)
+        accesses = {name: register.access for name, register in REGISTERS.items()}
+        for name in [*unmapped, *(name for name in accesses if accesses[name] is Access.READ)]:
+            with pytest.raises(AXIProtocolError, match="SLVERR"):
+                await registers.write(name, 0xFFFF_FFFF)
+        for name in [*unmapped, *(name for name in accesses if accesses[name] is Access.WRITE)]:
+            with pytest.raises(AXIProtocolError, match="SLVERR"):
+                await registers.read(name)
+        for name, strobes in [("job", 0b0111), ("job", 0), ("irq_enable", 0b0001)]:
+            with pytest.raises(AXIProtocolError, match="SLVERR"):
+                await registers.write(name, 1, strobes=strobes)
+        zeros = {name: 0 for name in accesses if accesses[name] is not Access.WRITE}
+        await bench.expect(**zeros | {"magic": MAGIC, "fingerprint": fingerprint(bench.config)})
+        assert not bench.running() and not bench.pins.interrupt.get()
+
+
+@cocotb.test
+@with_and_without_stalls
+async def overlapping_accesses(dut, stalls):
+    """Requests come while earlier responses are held back, and reads beside writes."""
+    async with ControlBench(dut, stalls) as bench:
+        retired = [bench.random.getrandbits(TOKEN_BITS) for _ in QUEUES]
+        set_each(bench.core.retired, retired)
+        queues = bench.random.choices(QUEUES, k=12)
+        addresses = [bench.random.getrandbits(32) for _ in range(JOB_QUEUE_DEPTH)]
+        reads, writes = [], []
+        for queue in queues:
+            reads.append(cocotb.start_soon(bench.registers.read(f"{queue.name.lower()}_retired")))
+        for address in addresses:
+            writes.append(cocotb.start_soon(bench.registers.write("job", address)))
+        assert [await read for read in reads] == [retired[queue] for queue in queues]
+        for write in writes:
+            await write
+        for address in addresses:
+            await bench.started(address)
+            await bench.end_by(bench.core.done)
+
+
+@cocotb.test
+async def job_queue(dut):
+    """Jobs run in order. A full queue refuses one, and does not count it."""
+    async with ControlBench(dut) as bench:
+        addresses = [bench.random.getrandbits(32) for _ in range(1 + JOB_QUEUE_DEPTH)]
+        for count, address in enumerate(addresses):
+            await bench.expect_status(*["busy"] * (count > 0))
+            await bench.registers.write("job", address)
+        await bench.expect_status("busy", "full")
+        with pytest.raises(AXIProtocolError, match="SLVERR"):
+            await bench.registers.write("job", 0)
+        for ended, address in enumerate(addresses):
+            await bench.started(address)
+            await bench.expect(jobs_queued=len(addresses), jobs_ended=ended)
+            await bench.end_by(bench.core.done)
+        await bench.expect_status()
+        await bench.expect(jobs_ended=len(addresses), fault=0)
+
+
+@cocotb.test
+async def interrupt(dut):
+    """It is a level: high while a job's end is both enabled and not yet cleared."""
+    async with ControlBench(dut) as bench:
+        enabled = raised = False
+        for action in bench.random.choices(["end", "enable", "disable", "clear", "zero"], k=60):
+            if action == "end":
+                await bench.registers.write("job", 0)
+                await bench.started(0)
+                await bench.expect(irq_status=raised)
+                await bench.end_by(bench.core.done)
+            else:
+                register = "irq_enable" if action.endswith("able") else "irq_status"
+                await bench.registers.flag(register, *["done"] * (action in ("enable", "clear")))
+            enabled = {"enable": True, "disable": False}.get(action, enabled)
+            raised = {"end": True, "clear": False}.get(action, raised)
+            await bench.expect(irq_enable=enabled, irq_status=raised)
+            assert bench.pins.interrupt.get() == (enabled and raised)
+
+
+@cocotb.test
+@each("by", ["fault", "abort"])
+async def stopped_job(dut, by):
+    """It ends only when the ports are quiet, and the next waits until the fault is cleared."""
+    async with ControlBench(dut) as bench:
+        registers, core = bench.registers, bench.core
+        await registers.flag("command", "abort")  # With no job, this must not linger.
+        for address in (64, 128):
+            await registers.write("job", address)
+        await bench.started(64)
+        if by == "fault":
+            cause, stage, index = Cause.DECERR, Stage.FETCH, bench.random.getrandbits(32)
+            core.fault.set({"cause": cause, "index": index})
+            core.fault_stage.set(stage)
+        else:
+            cause, stage, index = Cause.ABORT, Stage.COMPUTE, bench.random.getrandbits(TOKEN_BITS)
+            core.retired[Stage.COMPUTE].set(index)
+            await registers.flag("command", "abort")
+        await bench.until(core.halt.raw, "`halt`", cycles=10)
+        core.fault.set({"cause": Cause.REGION, "index": 0})  # Only the first fault is kept.
+        await registers.flag("command", "clear")  # Too early to count.
+        await bench.expect_status("busy")
+        await bench.expect(jobs_ended=0, irq_status=0)
+        assert bench.running() and core.halt.get()
+        await bench.end_by(core.quiet)
+        assert core.halt.get(), "the halt must last until the reset has taken hold"
+        await bench.expect_status("busy", "fault")
+        await bench.expect(jobs_ended=1, irq_status=1, fault_index=index)
+        assert await registers.fields("fault") == {"cause": cause, "stage": stage}
+        assert not bench.running()
+        await registers.flag("command", "clear")
+        await bench.started(128)
+        await bench.end_by(core.done)
+        await bench.expect_status()
+        await bench.expect(jobs_ended=2, fault=0, fault_index=0)
+
+
+@cocotb.test
+async def counters(dut):
+    """Each counts its own event, only while a job runs, and starts afresh with the next."""
+    async with ControlBench(dut) as bench:
+        pins, core, counted = bench.pins, bench.core, Counter()
+        stages = [stage.name.lower() for stage in Stage]
+        ports = [f"port{index}" for index in range(bench.config.memory_ports)]
+        events = [
+            (core.busy, [f"{stage}_busy_cycles" for stage in stages], 1),
+            (core.stalled, [f"{stage}_stall_cycles" for stage in stages], 1),
+            (pins.read_beats, [f"{p}_read_bytes" for p in ports], bench.geometry.bus_bytes),
+            (pins.write_beats, [f"{p}_write_bytes" for p in ports], bench.geometry.bus_bytes),
+        ]
+
+        @bench.add
+        def count():
+            running = bench.running()
+            counted["cycles_low"] += running
+            for pin, names, worth in events:
+                bits = pin.raw() * running
+                counted.update({name: worth * (bits >> at & 1) for at, name in enumerate(names)})
+                pin.set(bench.random.getrandbits(pin.bits))
+
+        for cycles in (700, 90):
+            counted.clear()
+            await bench.registers.write("job", 0)
+            await bench.started(0)
+            await bench.cycles(cycles)
+            await bench.end_by(core.done)
+            await bench.expect(**{n: counted[n] for n in (*COUNTERS, "cycles_low", "cycles_high")})
+
+
+@cocotb.test
+async def marks(dut):
+    """They keep their order and their spacing, to the full depth, and go with their job."""
+    async with ControlBench(dut, stalls=False) as bench:
+        await bench.registers.write("job", 0)
+        await bench.started(0)
+        start, times = bench.cycle, []
+        while len(times) < MARK_DEPTH:
+            bench.core.mark.set(marked := bench.random.random() < 0.7)
+            await bench.cycles(1)
+            times += [bench.cycle - start] * marked
+        bench.core.mark.set(0)
+        await bench.end_by(bench.core.done)
+        await bench.expect(marks=MARK_DEPTH)
+        found = [await bench.registers.read("mark") for _ in times[:-1]]
+        assert abs(found[0] - times[0]) <= 1  # The counter runs a cycle behind the job.
+        assert [time - found[0] for time in found] == [time - times[0] for time in times[:-1]]
+        await bench.expect(marks=1)
+        await bench.registers.write("job", 0)
+        await bench.started(0)
+        await bench.expect(marks=0, mark=0)

@@ -1,0 +1,181 @@
+"""The fetch stage on a reader: the descriptor, its regions, and the dispatch of a stream."""
+
+import cocotb
+import numpy as np
+from cocotbext.axi import AxiResp
+
+from gemmate_hw.spec.bitfields import WORD_BYTES
+from gemmate_hw.spec.encoding import HEADER, encoding_of
+from gemmate_hw.spec.geometry import ADDRESS_BITS, QUEUES, Stage
+from gemmate_hw.spec.isa import REGIONS, Opcode, Wait
+from gemmate_hw.spec.job import (
+    DESCRIPTOR_VERSION,
+    JOB_ALIGN_BYTES,
+    fingerprint,
+    pack_descriptor,
+)
+from gemmate_hw.spec.registers import Cause
+from tb import stimuli
+from tb.bench import Bench, each, with_and_without_stalls
+from tb.memory import PAGE_BYTES
+from tb.pins import get_each
+
+TOP = 1 << ADDRESS_BITS
+
+
+class Job:
+    """A random job. Change ``address``, ``fields`` or ``tail`` before it starts, to spoil it."""
+
+    def __init__(self, bench, tasks):
+        self.bench, random = bench, bench.random
+        self.stream, self.counts = [], [0] * len(QUEUES)
+        for task in stimuli.random_tasks(bench, tasks, lambda task: True)[0]:
+            for other in random.choices(QUEUES, k=random.randrange(3)):
+                count = random.choice([self.counts[other], random.randint(0, self.counts[other])])
+                self.stream.append(Wait(queue=task.queue, other=other, count=count))
+            self.stream.append(task)
+            self.counts[task.queue] += 1
+        self.encode = encoding_of(bench.config).encode
+        self.code, self.tail = self.encode(self.stream), b""
+        bench.dram.map(3 * PAGE_BYTES + len(self.code), bench.rng)
+        # Both the descriptor and the code start just before a page's edge.
+        self.address, code_address = (
+            bench.dram.start + page * PAGE_BYTES - JOB_ALIGN_BYTES * random.randint(1, 4)
+            for page in (1, 2)
+        )
+        bases = [bench.number(ADDRESS_BITS, signed=False) for _ in range(REGIONS)]
+        self.regions = [(b, min(TOP - b, bench.number(32, signed=False))) for b in bases]
+        self.fields = {
+            "fingerprint": fingerprint(bench.config),
+            "code_address": code_address,
+            "regions": self.regions,
+            "notify": (random.randrange(0, TOP, WORD_BYTES), random.getrandbits(32)),
+        }
+        self.version = DESCRIPTOR_VERSION
+
+    def start(self, *, passes=True):
+        """Expect every word of the stream in its queue; or, unless it ``passes``, none."""
+        bench, pins, code = self.bench, self.bench.pins, self.code + self.tail
+        descriptor = pack_descriptor(**{"code_bytes": len(code)} | self.fields)
+        descriptor = self.version.to_bytes(WORD_BYTES, "little") + descriptor[WORD_BYTES:]
+        for address, data in ((self.fields["code_address"], code), (self.address, descriptor)):
+            if bench.dram.start <= address <= bench.dram.end - len(data):
+                bench.dram.put(address, data)
+        pins.job.set(self.address)
+        self.port, self.due, self.sinks = bench.memory_port(pins.bus), [], []
+        for queue, stream in zip(QUEUES, pins.o, strict=True):
+            own = self.encode(one for one in self.stream if passes and one.queue is queue)
+            self.due.append(np.frombuffer(own, "<u4").tolist())
+            tap = bench.scoreboard.expect(f"{queue.name.lower()} words", self.due[-1])
+            self.sinks.append(bench.sink(stream, tap))
+
+    async def finish(self):
+        pins = self.bench.pins
+        await self.bench.until(pins.done.raw, "`done`", cycles=3000 + 5 * len(self.code))
+        assert not any(self.due), "done, with words still to come"
+        assert get_each(pins.dispatched) == self.counts
+        assert pins.fault.get().cause == Cause.NONE and self.port.checker.idle
+
+    async def fail(self, cause, index):
+        bench, fault = self.bench, self.bench.pins.fault
+        await bench.until(lambda: fault.get().cause, "the fault", cycles=3000 + 5 * len(self.code))
+        await bench.until(lambda: not any(self.due), "the words before the fault", cycles=1000)
+        await bench.cycles(50)
+        assert (fault.get().cause, fault.get().index, bench.pins.done.get()) == (cause, index, 0)
+
+
+@cocotb.test
+@with_and_without_stalls
+@cocotb.parametrize(tasks=[0, 1, 60])
+async def dispatch(dut, stalls, tasks):
+    async with Bench(dut, "fetch", stalls=stalls) as bench:
+        job, pins = Job(bench, tasks), bench.pins
+        job.start()
+        await job.finish()
+        head = pins.head.get()
+        assert (head.notify, head.notify_address, head.notify_value) == (1, *job.fields["notify"])
+        for step in range(REGIONS):
+            indices = [(step + 5 * port) % REGIONS for port in range(len(pins.regions))]
+            for lookup, index in zip(pins.regions, indices, strict=True):
+                lookup.index.set(index)
+            await bench.cycles(1)
+            found = [(lookup.base.get(), lookup.size_bytes.get()) for lookup in pins.regions]
+            bench.scoreboard.check(f"regions {indices}", found, [job.regions[i] for i in indices])
+
+
+@cocotb.test
+async def full_queue_leaves_the_port_free(dut):
+    """Other stages may share the port, and it is they that empty the queue."""
+    async with Bench(dut, "fetch", stalls=False) as bench:
+        job = Job(bench, 120)
+        job.start()
+        job.sinks[Stage.COMPUTE].blocked = True
+        await bench.cycles(1000)
+        assert bench.pins.stalled.get() and bench.pins.quiet.get() and job.port.checker.idle
+        job.sinks[Stage.COMPUTE].blocked = False
+        await job.finish()
+        assert not bench.pins.stalled.get()
+
+
+BAD_DESCRIPTORS = {
+    "version": lambda job: vars(job).update(version=DESCRIPTOR_VERSION + 1),
+    "fingerprint": lambda job: job.fields.update(fingerprint=job.fields["fingerprint"] ^ 1 << 31),
+    "misaligned": lambda job: vars(job).update(address=job.address + WORD_BYTES),
+    "too_high": lambda job: vars(job).update(address=TOP - JOB_ALIGN_BYTES),
+    "misaligned_code": lambda job: job.fields.update(code_address=job.fields["code_address"] + 32),
+    "high_code": lambda job: job.fields.update(code_address=job.fields["code_address"] + TOP),
+    "misaligned_notify": lambda job: job.fields.update(notify=(2, 0)),
+    "high_notify": lambda job: job.fields.update(notify=(TOP, 0)),
+    "high_first_region": lambda job: job.fields.update(regions=[(TOP, 0), *job.regions[1:]]),
+    "long_last_region": lambda job: job.fields.update(regions=[*job.regions[1:], (TOP - 8, 9)]),
+}
+
+
+@cocotb.test
+@each("case", BAD_DESCRIPTORS)
+async def bad_descriptor(dut, case):
+    async with Bench(dut, "fetch") as bench:
+        job = Job(bench, 2)
+        BAD_DESCRIPTORS[case](job)
+        job.start(passes=False)
+        await job.fail(Cause.FINGERPRINT if case == "fingerprint" else Cause.DESCRIPTOR, 0)
+
+
+@cocotb.test
+@each("case", ["zero", "spare_opcode", "wrong_queue", "cut_short", "forward_token", "other_core"])
+async def bad_instruction(dut, case):
+    """All before it is dispatched, and nothing after."""
+    async with Bench(dut, "fetch") as bench:
+        job = Job(bench, 6)
+
+        def header(opcode, queue):
+            return HEADER.pack({"opcode": opcode, "queue": queue}).to_bytes(WORD_BYTES, "little")
+
+        def token(**fields):
+            return job.encode([Wait(queue=Stage.LOAD, other=Stage.STORE, **fields)])
+
+        job.tail, cause = {
+            "zero": (bytes(WORD_BYTES) + job.code, Cause.ILLEGAL),
+            "spare_opcode": (header(max(Opcode) + 1, Stage.COMPUTE) + job.code, Cause.ILLEGAL),
+            "wrong_queue": (header(Opcode.GEMM, Stage.STORE) + job.code, Cause.ILLEGAL),
+            "cut_short": (header(Opcode.GEMM, Stage.COMPUTE), Cause.ILLEGAL),
+            "forward_token": (token(count=job.counts[Stage.STORE] + 1) + job.code, Cause.TOKEN),
+            "other_core": (token(count=0, core=1) + job.code, Cause.TOKEN),
+        }[case]
+        job.start()
+        await job.fail(cause, len(job.stream))
+
+
+@cocotb.test
+@each("error", ["SLVERR", "DECERR"])
+@each("part", ["descriptor", "code"])
+async def bus_fault(dut, error, part):
+    async with Bench(dut, "fetch") as bench:
+        job = Job(bench, 2)
+        bench.dram.error = AxiResp[error]
+        if part == "code":
+            job.fields["code_address"] = bench.dram.end
+        else:
+            job.address = bench.dram.end
+        job.start(passes=False)
+        await job.fail(Cause[error], 0)

@@ -1,0 +1,180 @@
+"""Whole jobs on the exported Verilog: random streams, the job queue, faults and recovery."""
+
+from dataclasses import replace
+
+import cocotb
+import pytest
+from cocotbext.axi import AxiResp
+
+from gemmate.devices.backend import Fault
+from gemmate.program.program import Program, image_of
+from gemmate_hw.spec.bitfields import WORD_BYTES
+from gemmate_hw.spec.encoding import encoding_of
+from gemmate_hw.spec.geometry import Buffer, Stage
+from gemmate_hw.spec.isa import REGIONS, Opcode, Wait
+from gemmate_hw.spec.job import DESCRIPTOR, REGION
+from gemmate_hw.spec.registers import Cause
+from stream_random import random_stream
+from stream_rigs import assert_outputs
+from streams import STREAMS
+from tb.bench import each, with_and_without_stalls
+from tb.stimuli import transfer
+from tb.top_bench import TopBench
+
+SPARE = REGIONS - 1
+"""A region that the short jobs leave unused."""
+
+
+def short_job(bench, name="add_and_look_up"):
+    """A stream that suits any config."""
+    return STREAMS[name](bench.config, bench.rng)
+
+
+async def good_job(bench, **placing):
+    program, inputs, expected = short_job(bench)
+    assert_outputs((await bench.execute(program, inputs, **placing)).outputs, expected)
+
+
+@cocotb.test
+@with_and_without_stalls
+async def random_instructions(dut, stalls):
+    async with TopBench(dut, stalls=stalls) as bench:
+        await bench.execute(*random_stream(bench.config, bench.rng, 40))
+
+
+@cocotb.test
+async def highest_addresses(dut):
+    async with TopBench(dut) as bench:
+        await good_job(bench, topmost=True, notify=True)
+
+
+@cocotb.test
+async def queued_jobs(dut):
+    """Each job's closing write comes after all its other writes, and before the next job's."""
+    async with TopBench(dut) as bench:
+        names = ("round_trip", "extreme_products", "add_and_look_up", "round_trip")
+        layouts = bench.place([short_job(bench, name)[:2] for name in names], notify=True)
+        jobs = [layout.descriptor_address for layout in layouts]
+        states = [bench.predict(*jobs[: count + 1]) for count in range(len(jobs))]
+        flags = [bench.dram.span(address, WORD_BYTES).view("<u4") for address in bench.flags]
+        closed = bench.scoreboard.expect("DRAM at a closing write", list(states))
+
+        @bench.add
+        def watch_flags():
+            if flags and flags[0][0] == len(jobs) - len(flags) + 1:
+                del flags[0]
+                closed(bench.dram.bytes.tobytes())
+
+        for address in jobs:
+            await bench.registers.write("job", address)
+        deadline = bench.cycle + bench.job_cycles
+        while (ended := await bench.registers.read("jobs_ended")) < len(jobs):
+            assert ended <= len(jobs) - len(flags), "a job ended before its closing write"
+            assert bench.cycle < deadline, f"only {ended} jobs ended"
+        bench.check_dram(states[-1])
+        assert not any((await bench.registers.fields("status")).values())
+
+
+@cocotb.test
+@each("last_write", ["store", "notify"])
+async def ends_after_its_last_response(dut, last_write):
+    """While a write response is held back, no earlier job's end passes for this one's."""
+    async with TopBench(dut) as bench:
+        await good_job(bench)
+        program, inputs, _ = short_job(bench, "round_trip")
+        if last_write == "notify":
+            program = Program(replace(image_of(program), code=b""))
+        [layout] = bench.place([(program, inputs)], notify=last_write == "notify")
+        expected = bench.predict(layout.descriptor_address)
+        await bench.registers.flag("irq_status", "done")
+        for port in bench.ports:
+            port.blocked.add("b")
+        await bench.registers.write("job", layout.descriptor_address)
+        await bench.until(
+            lambda: any(port.checker.open["aw"] for port in bench.ports),
+            "a write",
+            cycles=bench.job_cycles,
+        )
+        await bench.cycles(1000)
+        assert await bench.registers.read("jobs_ended") == 1 and not bench.pins.interrupt.get()
+        for port in bench.ports:
+            port.blocked.clear()
+        await bench.until(bench.pins.interrupt.raw, "the interrupt", cycles=bench.job_cycles)
+        bench.check_dram(expected)
+
+
+def load(buffer, **fields):
+    return transfer(Opcode.LOAD, buffer, 8, region=SPARE, **fields)
+
+
+def store(**fields):
+    return transfer(Opcode.STORE, Buffer.OUTPUT, 8, region=SPARE, **fields)
+
+
+FAULTS = {
+    "illegal": (None, Cause.ILLEGAL),
+    "token": (Wait(queue=Stage.LOAD, other=Stage.STORE, count=10_000), Cause.TOKEN),
+    "load_region": (load(Buffer.INPUT, remote=1), Cause.REGION),
+    "store_region": (store(remote=1), Cause.REGION),
+    "weights_buffer": (transfer(Opcode.FILL, Buffer.TABLE, 256, rows=17), Cause.BUFFER),
+    "load_decerr": (load(Buffer.RESIDUAL), Cause.DECERR),
+    "weights_slverr": (load(Buffer.WEIGHT), Cause.SLVERR),
+    "store_slverr": (store(), Cause.SLVERR),
+}
+"""An instruction, or a zero word, and its fault if the spare region is 8 unmapped bytes."""
+
+
+@cocotb.test
+@each("case", FAULTS)
+async def fault_then_good_job(dut, case):
+    """A fault is named, makes no closing write, and leaves nothing behind."""
+    async with TopBench(dut) as bench:
+        program, inputs, _ = short_job(bench)
+        image, (bad, cause) = image_of(program), FAULTS[case]
+        tail = encoding_of(bench.config).encode([bad]) if bad else bytes(WORD_BYTES)
+        spoilt = Program(replace(image, code=image.code + tail + image.code))
+        [layout] = bench.place([(spoilt, inputs)], notify=True)
+        spare = REGION.pack({"base": bench.dram.end, "size_bytes": 8, "reserved": 0})
+        entry = layout.descriptor_address + (DESCRIPTOR.words + SPARE * REGION.words) * WORD_BYTES
+        bench.dram.put(entry, spare.to_bytes(REGION.words * WORD_BYTES, "little"))
+        bench.dram.error = AxiResp.SLVERR if cause is Cause.SLVERR else AxiResp.DECERR
+        flag = bench.dram.span(bench.flags[0], WORD_BYTES)
+        unwritten = flag.tobytes()
+
+        stage, earlier = Stage.FETCH, image.instructions
+        if cause not in (Cause.ILLEGAL, Cause.TOKEN):
+            stage = bad.queue
+            earlier = [i for i in earlier if i.queue is stage and not isinstance(i, Wait)]
+        with pytest.raises(Fault) as fault:
+            await bench.drive(layout.descriptor_address)
+        assert fault.value.args == (cause, stage, len(earlier))
+        assert flag.tobytes() == unwritten and all(port.checker.idle for port in bench.ports)
+        await good_job(bench)
+
+
+@cocotb.test
+@each("during", ["ar", "aw"])
+async def abort_then_good_job(dut, during):
+    """The abort comes while bursts are open, and the job ends only after them."""
+    async with TopBench(dut) as bench:
+        registers, ports = bench.registers, bench.ports
+        [layout] = bench.place([short_job(bench)[:2]])
+        await registers.write("job", layout.descriptor_address)
+        if during == "ar":
+            await bench.cycles(bench.random.randrange(300))
+        for port in ports:
+            port.blocked.add("r" if during == "ar" else "w")
+        await bench.until(
+            lambda: any(port.checker.open[during] for port in ports) and bench.cycle % 50 == 0,
+            "an open burst",
+            cycles=bench.job_cycles,
+        )
+        await registers.flag("command", "abort")
+        await bench.cycles(100)
+        assert await registers.read("jobs_ended") == 0
+        for port in ports:
+            port.blocked.clear()
+        await bench.until(bench.pins.interrupt.raw, "the interrupt", cycles=10_000)
+        assert all(port.checker.idle for port in ports), "the job ended with a burst open"
+        assert (await registers.fields("fault"))["cause"] is Cause.ABORT
+        await good_job(bench)

@@ -1,0 +1,101 @@
+"""The DRAM, and cocotbext-axi's slaves that serve it to each memory port."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from cocotbext.axi import (
+    AddressSpace,
+    AxiReadBus,
+    AxiResp,
+    AxiSlaveRead,
+    AxiSlaveWrite,
+    AxiWriteBus,
+    MemoryRegion,
+)
+
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.geometry import ADDRESS_BITS, CLOCK_PIN
+from gemmate_hw.spec.memory import PORT_BURSTS
+
+from .axi_checker import AxiChecker
+
+PAGE_BYTES = 4096
+
+
+class Dram(AddressSpace):
+    """One window of memory, shared by all ports. Every other address answers ``error``."""
+
+    def __init__(self) -> None:
+        super().__init__(1 << ADDRESS_BITS)
+        self.error = AxiResp.DECERR
+        self.start, self.bytes = 0, np.zeros(0, np.uint8)
+
+    def map(self, size_bytes: int, rng: np.random.Generator, *, start: int | None = None) -> None:
+        """Replace the window with pages of random bytes, which guard whatever is put there."""
+        pages = -(-size_bytes // PAGE_BYTES)
+        if start is None:
+            start = PAGE_BYTES * int(rng.integers(1, self.size // PAGE_BYTES - pages - 16))
+        contents = bytearray(rng.bytes(pages * PAGE_BYTES))
+        self.start, self.bytes = start, np.frombuffer(contents, np.uint8)
+        self.regions.clear()
+        self.register_region(MemoryRegion(len(contents), contents), start)
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.bytes)
+
+    def span(self, address: int, size_bytes: int) -> Array:
+        """A view of some of the window."""
+        assert self.start <= address <= self.end - size_bytes
+        return self.bytes[address - self.start :][:size_bytes]
+
+    def put(self, address: int, data: bytes) -> None:
+        self.span(address, len(data))[:] = np.frombuffer(data, np.uint8)
+
+
+class MemoryPort:
+    """Serves and checks the channels that ``bus`` has. Call it once a cycle.
+
+    A channel whose name is in ``blocked`` stalls for as long as it is there.
+    """
+
+    def __init__(
+        self, dut: Any, bus: Any, dram: Dram, stalls: Callable[[], Iterator[bool]]
+    ) -> None:
+        self.checker = AxiChecker(bus)
+        self.blocked: set[str] = set()
+        channels = {}
+        for names, bus_class, slave_class in (
+            (("ar", "r"), AxiReadBus, AxiSlaveRead),
+            (("aw", "w", "b"), AxiWriteBus, AxiSlaveWrite),
+        ):
+            if valid := getattr(bus, f"{names[0]}valid", None):
+                prefix = valid.name.rpartition("_")[0]
+                half = bus_class.from_prefix(dut, prefix, case_insensitive=False)
+                slave = slave_class(half, dut[CLOCK_PIN], target=dram)
+                channels |= {name: getattr(slave, f"{name}_channel") for name in names}
+                _choose_error(channels[names[-1]], f"{names[-1]}resp", dram)
+        for name in channels.keys() & {"ar", "aw", "b"}:
+            # Deep enough that only the master limits the bursts in flight.
+            channels[name].queue_occupancy_limit = 2 * PORT_BURSTS
+        self._channels = [(name, channel, stalls()) for name, channel in channels.items()]
+
+    def __call__(self) -> None:
+        self.checker()
+        for name, channel, stalls in self._channels:
+            channel.pause = next(stalls) or name in self.blocked
+
+
+def _choose_error(channel: Any, field: str, dram: Dram) -> None:
+    """By themselves, the slaves know no error but SLVERR."""
+    send = channel.send
+
+    async def send_chosen(response: Any) -> None:
+        if getattr(response, field) != AxiResp.OKAY:
+            setattr(response, field, dram.error)
+        await send(response)
+
+    channel.send = send_chosen

@@ -1,0 +1,72 @@
+"""The control port, driven by cocotb-bus's AXI4-Lite master."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cocotb.triggers import with_timeout
+from cocotb_bus.drivers.amba import AXI4LiteMaster
+
+from gemmate_hw.spec.geometry import CLOCK_PIN
+from gemmate_hw.spec.registers import REGISTERS
+
+from .handshakes import Watcher
+
+CYCLE_NS = 10
+_ANSWER_CYCLES = 2000
+
+
+class RegisterPort:
+    """Accesses by a register's name or offset. Call it once a cycle.
+
+    An error response raises ``AXIProtocolError``. Stalls hold back each response, and let the
+    address and the data of a write come in either order.
+    """
+
+    def __init__(self, dut: Any, bus: Any, stalls: Callable[[], Iterator[bool]]) -> None:
+        prefix = bus.awvalid.name.rpartition("_")[0]
+        self._master = AXI4LiteMaster(dut, prefix, dut[CLOCK_PIN])
+        self._readies = [(bus.bready, stalls()), (bus.rready, stalls())]
+        self._delays = stalls()
+        self._open = 0
+        self._watchers = [
+            Watcher(bus.bvalid, bus.bready, [bus.bresp], self._answered),
+            Watcher(bus.rvalid, bus.rready, [bus.rresp, bus.rdata], self._answered),
+        ]
+
+    def __call__(self) -> None:
+        for watcher in self._watchers:
+            watcher()
+        if self._open:
+            for ready, stalls in self._readies:
+                ready.set(not next(stalls))
+
+    async def read(self, register: str | int) -> int:
+        return int(await self._access(self._master.read(_offset(register))))
+
+    async def write(self, register: str | int, value: int, *, strobes: int | None = None) -> None:
+        address_delay, data_delay = (sum(next(self._delays) for _ in range(3)) for _ in range(2))
+        await self._access(
+            self._master.write(_offset(register), value, strobes, address_delay, data_delay)
+        )
+
+    async def fields(self, name: str) -> dict[str, Any]:
+        return REGISTERS[name].format.unpack(await self.read(name))
+
+    async def flag(self, name: str, *flags: str) -> None:
+        """Write a register with these of its flags set, and the others clear."""
+        layout = REGISTERS[name].format
+        await self.write(name, layout.pack({f.name: f.name in flags for f in layout.fields}))
+
+    async def _access(self, access: Any) -> Any:
+        self._open += 1
+        return await with_timeout(access, _ANSWER_CYCLES * CYCLE_NS, "ns")
+
+    def _answered(self, *fields: int) -> None:
+        assert self._open, "the control port answered an access that nobody made"
+        self._open -= 1
+
+
+def _offset(register: str | int) -> int:
+    return REGISTERS[register].offset if isinstance(register, str) else register

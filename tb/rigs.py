@@ -1,0 +1,119 @@
+"""Every block side by side in one module, so that one build serves all their benches."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+from amaranth import Module
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from gemmate_hw.axi.reader import Reader
+from gemmate_hw.axi.writer import Writer
+from gemmate_hw.control import Control
+from gemmate_hw.core.alu import Alu
+from gemmate_hw.core.array import MacArray
+from gemmate_hw.core.compute import Compute
+from gemmate_hw.core.datapath import add_buffers
+from gemmate_hw.core.epilogue import Epilogue
+from gemmate_hw.core.fetch import Fetch
+from gemmate_hw.core.load import Load
+from gemmate_hw.core.queues import InstructionQueue
+from gemmate_hw.core.store import Store
+from gemmate_hw.spec.encoding import encoding_of
+from gemmate_hw.spec.geometry import Buffer, Geometry, Stage
+
+
+class OnBus(wiring.Component):
+    """A stage on its own half of a memory port. It has the members that the two do not share."""
+
+    def __init__(self, stage: Any, bus_bytes: int) -> None:
+        if isinstance(stage, Store):
+            half: Any = Writer(bus_bytes=bus_bytes)
+            self._link, shared = (stage.o, half.i), ("o", "i")
+        else:
+            half = Reader(bus_bytes=bus_bytes, clients=1)
+            self._link, shared = (stage.memory, half.clients[0]), ("memory", "clients")
+        self._parts = stage, half
+        parts = zip(self._parts, shared, strict=True)
+        self._owners = {
+            k: part for part, name in parts for k in part.signature.members if k != name
+        }
+        super().__init__({k: part.signature.members[k] for k, part in self._owners.items()})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        m.submodules.stage, m.submodules.port = self._parts
+        wiring.connect(m, *self._link)
+        for name, part in self._owners.items():
+            _expose(m, self.signature.members[name], getattr(part, name), getattr(self, name))
+        return m
+
+
+class Buffers(wiring.Component):
+    """All the buffers as the core lays them out, with pins in place of the stages."""
+
+    def __init__(self, geometry: Geometry, stages: dict[str, Any]) -> None:
+        self._geometry = geometry
+        prefixes = (*(buffer.name.lower() for buffer in Buffer), "raw")
+
+        def buffer_ports(stage: Any) -> wiring.Signature:
+            members = stage.signature.members.flip()
+            return wiring.Signature({k: members[k] for k in members if k.startswith(prefixes)})
+
+        super().__init__({name: Out(buffer_ports(stage)) for name, stage in stages.items()})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        stages: dict[str, Any] = {}
+        for name, member in self.signature.members.items():
+            ports = {k: _flipped(getattr(getattr(self, name), k)) for k in member.signature.members}
+            stages[name] = SimpleNamespace(**ports)
+        add_buffers(m, self._geometry, **stages)
+        return m
+
+
+class Blocks(wiring.Component):
+    """The pins of each block start with its name. The blocks share only clock and reset."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        bus_bytes = geometry.bus_bytes
+        stages = {
+            "load": Load(geometry=geometry, queue=Stage.LOAD),
+            "weights": Load(geometry=geometry, queue=Stage.WEIGHTS),
+            "store": Store(geometry=geometry),
+            "compute": Compute(geometry=geometry),
+        }
+        self._blocks = {
+            "fetch": OnBus(Fetch(geometry=geometry, lookups=2), bus_bytes),
+            "queue": InstructionQueue(bits=encoding_of(geometry.config).transfer),
+            **{name: OnBus(stages[name], bus_bytes) for name in ("load", "weights", "store")},
+            "reader": Reader(bus_bytes=bus_bytes, clients=3),
+            "buffers": Buffers(geometry, stages),
+            "array": MacArray(geometry=geometry),
+            "alu": Alu(bits=geometry.sum_bits),
+            "epilogue": Epilogue(geometry=geometry),
+            "compute": stages["compute"],
+            "control": Control(geometry=geometry),
+        }
+        super().__init__({name: Out(block.signature) for name, block in self._blocks.items()})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        for name, block in self._blocks.items():
+            m.submodules[name] = block
+            _expose(m, self.signature.members[name], block, getattr(self, name))
+        return m
+
+
+def _flipped(port: Any) -> Any:
+    return [*map(wiring.flipped, port)] if isinstance(port, list) else wiring.flipped(port)
+
+
+def _expose(m: Module, member: wiring.Member, inner: Any, outer: Any) -> None:
+    """Join a member of a submodule, be it a port, an interface or a list, to its parent's."""
+    signature = wiring.Signature({"it": member})
+    ends = (signature.flatten(SimpleNamespace(it=end)) for end in (inner, outer))
+    for (_, pin, inside), (_, _, outside) in zip(*ends, strict=True):
+        m.d.comb += inside.eq(outside) if pin.flow is In else outside.eq(inside)

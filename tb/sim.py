@@ -1,0 +1,112 @@
+"""``python -m tb.sim``, which ``make sim`` runs: one bench or test, with a tidy report."""
+
+from __future__ import annotations
+
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import click
+
+from gemmate.cli.display import print_table, spinner
+from gemmate.cli.text import printable
+from gemmate.flows.measures import utilization
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.presets import DEFAULT_PRESET
+from streams import STREAMS
+
+from . import ROOT
+from .run import BLOCK_BENCHES, DEFAULT_SEED, TOP_BENCHES, Outcome, run_bench
+
+_BENCHES = (*TOP_BENCHES, *BLOCK_BENCHES)
+_WORKLOADS = ("matmul", "digits")
+_LOG_LINES = 60
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.option("--config", "source", default=DEFAULT_PRESET, help="A preset, or a TOML file.")
+@click.option("--test", "name", default=_BENCHES[0], help="A workload, a bench or a stream.")
+@click.option(
+    "--seed", type=click.IntRange(0), default=DEFAULT_SEED, help="Seeds data and back-pressure."
+)
+@click.option("--waves", is_flag=True, help="Write a waveform file.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=ROOT / "build" / "sim",
+    show_default="build/sim",
+    help="The folder for logs and waves.",
+)
+def main(source: str, name: str, seed: int, waves: bool, out: Path) -> None:
+    """Run the accelerator, or one of its blocks, under cocotb."""
+    try:
+        bench, pattern = select(name)
+        config = Config.load(source)
+        click.echo(
+            f"{printable(source)}: {config.block_in}x{config.block_out} array, "
+            f"{config.memory_ports} x {config.bus_bits}-bit AXI; seed {seed}"
+        )
+        folder = out / re.sub(r"[^\w.]", "-", name)
+        with spinner("Simulating; the first time, this builds the simulator"):
+            outcome = run_bench(bench, config, folder, pattern=pattern, seed=seed, waves=waves)
+    except (GemmateError, OSError) as error:
+        sys.exit(f"tb.sim: {printable(str(error))}")
+    _print_results(outcome, config)
+    if outcome.waves:
+        click.echo(f"Waves: {outcome.waves}")
+    if outcome.having("failed"):
+        lines = outcome.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        click.echo("\n".join(["", *lines[:_LOG_LINES], f"The whole log: {outcome.log}"]), err=True)
+    if outcome.having("failed") or not outcome.having("passed"):
+        sys.exit(1)
+
+
+def select(name: str) -> tuple[str, str | None]:
+    """The bench that a name stands for, and a pattern for its tests."""
+    if name in _WORKLOADS:
+        name = f"workloads.{name}"
+    elif name in STREAMS and name not in _BENCHES:
+        name = f"streams.stream/name={name}"
+    bench, _, test = name.partition(".")
+    if bench in _BENCHES:
+        return bench, rf"\.{bench}\.{re.escape(test)}(/|$)" if test else None
+    groups = {"Workloads": _WORKLOADS, "Benches": _BENCHES, "Streams": STREAMS}
+    for title, names in groups.items():
+        click.echo(textwrap.fill(f"{title}: {' '.join(names)}", 80, subsequent_indent="  "))
+    raise GemmateError(f"no test is named {name!r}; give one of the above, or BENCH.TEST")
+
+
+def _print_results(outcome: Outcome, config: Config) -> None:
+    click.echo()
+    if outcome.figures:
+        for work, result in {figures.work: figures.result for figures in outcome.figures}.items():
+            click.echo(f"{work}: {result}")
+        click.echo()
+        rows = [
+            (
+                figures.work,
+                "random" if figures.stalls else "none",
+                f"{figures.macs:,}",
+                f"{figures.cycles:,}",
+                f"{utilization(figures.macs, figures.cycles, config):.1%}",
+            )
+            for figures in outcome.figures
+        ]
+        numeric = ("MACs", "Cycles", "Utilization")
+        print_table(("Work", "Stalls", *numeric), rows, numeric=numeric)
+        click.echo(
+            "\nCycles are simulated, on cocotbext-axi's memory: a beat a cycle on each port, and no"
+            "\nDRAM latency. `gemmate run` counts them on the config's reference memory.\n"
+        )
+    for verdict in outcome.verdicts:
+        if verdict.status != "passed" or not outcome.figures:
+            reason = f": {printable(verdict.reason.strip())}" if verdict.reason else ""
+            click.echo(f"{verdict.status:<8}{verdict.name}{reason}")
+    counts = {status: len(outcome.having(status)) for status in ("passed", "failed", "skipped")}
+    click.echo(", ".join(f"{count} {status}" for status, count in counts.items() if count))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""Every bench, on small configs."""
+
+import pytest
+
+from configs import TINY, WIDE
+from tb.run import BLOCK_BENCHES, run_bench
+
+CASES = {
+    **{f"{bench}-4x4": (bench, TINY) for bench in (*BLOCK_BENCHES, "streams", "top")},
+    "top-2x8-1-port": ("top", WIDE),
+}
+
+
+@pytest.mark.parametrize(("bench", "config"), CASES.values(), ids=CASES)
+def test_bench(bench, config, tmp_path):
+    outcome = run_bench(bench, config, tmp_path)
+    assert outcome.having("passed") == outcome.verdicts, outcome.log.read_text(errors="replace")

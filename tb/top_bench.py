@@ -1,0 +1,151 @@
+"""The whole accelerator on its memory, run by the product's driver beside the golden device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from cocotb.task import bridge, resume
+
+from gemmate.devices.backend import Execution
+from gemmate.devices.driver import Driver, JobReport
+from gemmate.devices.golden import GoldenCore
+from gemmate.devices.layout import Layout
+from gemmate.program.program import Program, image_of
+from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.geometry import CONTROL_PORT, memory_port_name
+from gemmate_hw.spec.job import JOB_ALIGN_BYTES
+
+from .bench import Bench
+from .memory import PAGE_BYTES
+
+Inputs = Mapping[str, Array]
+
+_LEAST_JOB_CYCLES = 100_000
+_JOB_CYCLES_PER_BYTE = 4
+
+
+class TopBench(Bench):
+    def __init__(self, dut: Any, *, stalls: bool = True) -> None:
+        super().__init__(dut, None, stalls=stalls)
+        self._golden = GoldenCore(self.config)
+
+    async def __aenter__(self) -> Any:
+        await super().__aenter__()
+        names = map(memory_port_name, range(self.config.memory_ports))
+        self.ports = [self.memory_port(getattr(self.pins, name)) for name in names]
+        self.registers = self.register_port(getattr(self.pins, CONTROL_PORT))
+        self._port = _BlockingPort(self)
+        self._driver = await bridge(Driver)(self._port, self.config)
+        return self
+
+    @property
+    def job_cycles(self) -> int:
+        """Longer than any job in the DRAM should take."""
+        return _LEAST_JOB_CYCLES + _JOB_CYCLES_PER_BYTE * len(self.dram.bytes)
+
+    def place(
+        self,
+        jobs: Sequence[tuple[Program, Inputs]],
+        *,
+        notify: bool = False,
+        topmost: bool = False,
+    ) -> list[Layout]:
+        """Map a new DRAM, with each job at a random place in its own pages.
+
+        Outputs start at zero; all else that a job does not define is random. With ``notify``, job
+        ``n`` ends by writing ``n + 1`` to the address ``self.flags[n]``.
+        """
+        sizes = [Layout(program).size_bytes for program, _ in jobs]
+        rooms = [size + -size % PAGE_BYTES + 2 * PAGE_BYTES for size in sizes]
+        self.dram.map(sum(rooms), self.rng, start=self.dram.size - sum(rooms) if topmost else None)
+        layouts, self.flags, start = [], [], self.dram.start
+        for (program, inputs), size, room in zip(jobs, sizes, rooms, strict=True):
+            base = start + self.random.randrange(JOB_ALIGN_BYTES, PAGE_BYTES, JOB_ALIGN_BYTES)
+            base = start + room - size if topmost else base
+            self.flags.append(start + self.random.randrange(0, JOB_ALIGN_BYTES, 4))
+            closing = (self.flags[-1], len(self.flags)) if notify else None
+            layout = Layout(program, base, notify=closing)
+            layout.write_program(self.dram.span(base, size))
+            layout.write_inputs(self.dram.span(base, size), inputs)
+            regions = image_of(program).regions
+            for address, region in zip(layout.region_addresses, regions, strict=True):
+                if region.kind == "output":
+                    self.dram.span(address, region.size_bytes)[:] = 0
+            layouts.append(layout)
+            start += room
+        return layouts
+
+    def predict(self, *descriptors: int) -> bytes:
+        """All of DRAM, as the golden device leaves it after these jobs."""
+        dram = self.dram.bytes.copy()
+        for address in descriptors:
+            self._golden.run(dram, address, self.dram.start)
+        return dram.tobytes()
+
+    def check_dram(self, expected: bytes) -> None:
+        """After a job has ended: the ports are at rest, and every byte is as predicted."""
+        assert all(port.checker.idle for port in self.ports), "the job ended with a burst open"
+        self.scoreboard.check("DRAM", self.dram.bytes.tobytes(), expected)
+
+    async def drive(self, descriptor: int, *, marks: int = 0) -> JobReport:
+        """Run one job as the product's driver does. It raises the job's ``Fault``, if any."""
+        self._port.deadline = self.cycle + self.job_cycles
+        await bridge(self._driver.settle)()
+        return await bridge(self._driver.run)(descriptor, marks=marks, on_poll=lambda _: None)
+
+    async def execute(self, program: Program, inputs: Inputs, **placing: bool) -> Execution:
+        """Run a program, and check DRAM against the golden device and counters against the bus."""
+        [layout] = self.place([(program, inputs)], **placing)
+        expected = self.predict(layout.descriptor_address)
+        marks = sum(layer.marks for layer in image_of(program).layers)
+        before, start = self._traffic(), self.cycle
+        report = await self.drive(layout.descriptor_address, marks=marks)
+        self.check_dram(expected)
+        for name, total in self._traffic().items():
+            self.scoreboard.check(name, report.counters[name], total - before[name])
+        self.scoreboard.check("marks", len(report.mark_cycles), marks)
+        times = [0, *report.mark_cycles, report.cycles, self.cycle - start]
+        assert times == sorted(times), f"the marks, the job's end and the clock disagree: {times}"
+        outputs = layout.read_outputs(self.dram.span(layout.base, layout.size_bytes))
+        return Execution(outputs, report.cycles, report.counters, report.mark_cycles)
+
+    def _traffic(self) -> dict[str, int]:
+        return {
+            f"port{index}_{direction}_bytes": total
+            for index, port in enumerate(self.ports)
+            for direction, total in port.checker.beat_bytes.items()
+        }
+
+
+class _BlockingPort:
+    """The driver's ``ControlPort``, for use from the thread of a ``bridge``."""
+
+    def __init__(self, bench: TopBench) -> None:
+        self._bench = bench
+        self._failure: BaseException | None = None
+        self.deadline = _LEAST_JOB_CYCLES
+
+    def read(self, offset: int) -> int:
+        return int(self._call(self._bench.registers.read, offset))
+
+    def write(self, offset: int, value: int) -> None:
+        self._call(self._bench.registers.write, offset, value)
+
+    def pause(self, cycles: int) -> None:
+        self._call(self._pause, cycles)
+
+    async def _pause(self, cycles: int) -> None:
+        bench = self._bench
+        assert bench.cycle < self.deadline, f"the job did not end in {bench.job_cycles:,} cycles"
+        await bench.cycles(cycles, unless=bench.pins.interrupt.raw)
+
+    def _call(self, function: Callable[..., Any], *arguments: int) -> Any:
+        # The driver meets an error by stopping the job, but a failed test may not go on.
+        if self._failure is not None:
+            raise self._failure
+        try:
+            return resume(function)(*arguments)
+        except BaseException as error:
+            self._failure = error
+            raise

@@ -17,7 +17,7 @@ from gemmate.program.elements import elements_of
 from gemmate.program.hazards import accesses
 from gemmate.program.program import Image, Layer, Program, Region
 from gemmate.program.tokens import link
-from gemmate_hw.spec.arithmetic import Reduce
+from gemmate_hw.spec.arithmetic import AluOp, Reduce
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import SCALE_PITCH_BYTES, SCALE_RECORD, Buffer
@@ -132,7 +132,7 @@ class StreamMaker:
                 return task
 
     def _contents(self, buffer):
-        """Sums and scales of many sizes, so that few results saturate."""
+        """Sums and scales of many sizes, so that few results saturate and some are ties."""
         size, rng = self.sizes[buffer], self.rng
         if buffer is Buffer.ACC:
             sums = np.frombuffer(rng.bytes(size), self.elements.sum)
@@ -144,6 +144,11 @@ class StreamMaker:
             usual = rng.random(count) < 0.8
             records["bias"][usual] >>= 20
             records["shift"][usual] = rng.integers(29, 35 + self.config.weight_bits, usual.sum())
+            tied = rng.random(count) < 0.4
+            bits = np.minimum(rng.integers(0, 60, tied.sum()), 30)
+            records["bias"][tied] = rng.integers(-9, 9, len(bits))
+            records["multiplier"][tied] = 1 << bits
+            records["shift"][tied] = bits + rng.integers(1, 4, len(bits))
         return bytes(data)
 
     def _sweep(self, buffer, first, items, step=1):
@@ -245,8 +250,10 @@ class StreamMaker:
     def _mild_epilogue(self):
         """Constants that let differences through the clamps."""
         (low, high), shift = self.elements.levels, self._number(0, 24)
-        factors = {key: self._number(-(1 << shift), 1 << shift) for key in ("a_factor", "b_factor")}
-        return factors | {
+        fields = {key: self._number(-(1 << shift), 1 << shift) for key in ("a_factor", "b_factor")}
+        if self.rng.random() < 0.5:
+            fields |= {"op": AluOp.ADD, "immediate": self._number(-99, 99), "scaled": True}
+        return fields | {
             "output_zero_point": self._number(low // 4, high // 4),
             "low": low + self._number(0, 3),
             "high": high - self._number(0, 3),

@@ -131,7 +131,7 @@ class Datapath:
         if offsets.size:
             ends = [starts.min() + offsets.min(), starts.max() + offsets.max()]
             _inside(np.array(ends), len(self._input))
-        x = self._level(self._input.take(np.add.outer(starts, offsets))).astype(dtype)
+        x: Array = self._level(self._input.take(np.add.outer(starts, offsets))).astype(dtype)
         x -= task.zero_point
         return x
 

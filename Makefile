@@ -24,7 +24,8 @@ $(BIN)/pip:
 		{ echo '$(PYTHON) has neither ensurepip nor pip; name another with PYTHON=' >&2; exit 1; }
 
 $(STAMP): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		-c constraints.txt -e '.[dev]'
 	touch $@
 
 sim: setup ## Run a matmul and a small CNN under cocotb (CONFIG=, TEST=, SEED=, WAVES=1)

@@ -13,7 +13,7 @@ from .axi.slave import LiteSlave
 from .core.core import CORE_CONTROL
 from .parts import Queue, fires, layout_of, register
 from .spec import registers
-from .spec.bitfields import WORD_BITS, WORD_BYTES
+from .spec.bitfields import WORD_BITS, WORD_BYTES, Format
 from .spec.geometry import ADDRESS_BITS, QUEUES, Geometry, Stage, log2
 from .spec.job import fingerprint
 from .spec.registers import REGISTERS, Access, Cause
@@ -49,9 +49,9 @@ class Control(wiring.Component):
         def strobe(access: Any, name: str) -> Value:
             return access.strobe & (access.index == REGISTERS[name].offset // WORD_BYTES)
 
-        def written(name: str) -> Any:
+        def written(name: str, fields: Format) -> Any:
             """The register's fields in the cycle of a write, and zero otherwise."""
-            layout = layout_of(REGISTERS[name].format)
+            layout = layout_of(fields)
             return layout(Mux(strobe(slave.write, name), slave.write.data[: layout.size], 0))
 
         m.submodules.jobs = jobs = Queue(ADDRESS_BITS, depth=registers.JOB_QUEUE_DEPTH)
@@ -64,15 +64,15 @@ class Control(wiring.Component):
             "magic": registers.MAGIC,
             "fingerprint": fingerprint(self._geometry.config),
             **{f"{q.name.lower()}_retired": self.core.retired[q] for q in QUEUES},
-            **self._run(m, jobs, written("command"), ends),
+            **self._run(m, jobs, written("command", registers.COMMAND), ends),
             **self._count(m, starts, strobe(slave.read, "mark")),
         }
 
         enabled, raised = Signal(), Signal()
         with m.If(strobe(slave.write, "irq_enable")):
-            m.d.sync += enabled.eq(written("irq_enable").done)
+            m.d.sync += enabled.eq(written("irq_enable", registers.IRQ).done)
         m.d.sync += [
-            raised.eq(ends | raised & ~written("irq_status").done),
+            raised.eq(ends | raised & ~written("irq_status", registers.IRQ).done),
             self.interrupt.eq(enabled & raised),
         ]
         values |= {"irq_enable": enabled, "irq_status": raised}

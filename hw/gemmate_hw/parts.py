@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value, signed, unsigned
+from amaranth import Cat, Const, Module, Mux, Signal, Value, signed, unsigned
 from amaranth.lib import data, fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from .spec.bitfields import Format
+from .spec.geometry import log2
 
 _LUT_RAM_DEPTH = 128
 
@@ -28,20 +30,46 @@ def copy_fields(target: Any, source: Any, names: Iterable[str] | None = None) ->
     return [target[name].eq(source[name]) for name in names or target.shape().members]
 
 
+def wire(m: Module, value: Any, name: str) -> Any:
+    """``value`` as a signal. Amaranth copies a bare expression's circuit for each use of it."""
+    named = Signal.like(value, name=name)
+    m.d.comb += named.eq(value)
+    return named
+
+
 def register(m: Module, value: Any, name: str, *, enable: Any = None) -> Any:
     """``value``, a cycle later. It has no reset, so it may not carry a valid bit."""
     held = Signal.like(value, name=name, reset_less=True)
-    m.d.sync += held.eq(value if enable is None else Mux(enable, value, held))
+    with nullcontext() if enable is None else m.If(enable):
+        m.d.sync += held.eq(value)
     return held
 
 
-def delay(m: Module, value: Any, cycles: int, name: str, *, reset: bool = False) -> Any:
-    """``value``, ``cycles`` later. Valid bits need ``reset``."""
+def delay(m: Module, value: Any, cycles: int, name: str, *, enable: Any = None) -> Any:
+    """``value``, through ``cycles`` registers."""
     for stage in range(1, cycles + 1):
-        held = Signal.like(value, name=f"{name}_d{stage}", reset_less=not reset)
-        m.d.sync += held.eq(value)
-        value = held
+        value = register(m, value, f"{name}_d{stage}", enable=enable)
     return value
+
+
+def delay_valid(m: Module, valid: Value, cycles: int, name: str) -> Value:
+    """A valid bit, ``cycles`` later. A reset clears those under way."""
+    line = Signal(cycles, name=f"{name}_line")
+    m.d.sync += line.eq(Cat(valid, line))
+    return line[-1]
+
+
+def under_way(m: Module, soon: Value, cycles: int, name: str) -> Signal:
+    """High for ``cycles`` from the cycle after ``soon``: a clock enable for a pipeline that long.
+
+    A pipeline that rests while it is empty draws less power, and is faster to simulate.
+    """
+    left, busy = Signal(range(cycles + 1), name=f"{name}_left"), Signal(name=f"{name}_busy")
+    with m.If(soon):
+        m.d.sync += [left.eq(cycles - 1), busy.eq(1)]
+    with m.Elif(busy):
+        m.d.sync += [left.eq(left - 1), busy.eq(left != 0)]
+    return busy
 
 
 def select(key: Value, choices: Mapping[Any, Any], default: Any = 0) -> Any:
@@ -52,18 +80,21 @@ def select(key: Value, choices: Mapping[Any, Any], default: Any = 0) -> Any:
 
 
 def lowest(count: Value, width: int) -> Value:
-    """A mask of ``width`` bits, of which the lowest ``count`` are set."""
-    return Cat(count > bit for bit in range(width))
+    """A mask of ``width`` bits, a power of two, of which the lowest ``count`` are set."""
+    ones, bits = (1 << width) - 1, log2(width)
+    some = Const(ones >> 1, width) >> ~count[:bits] if bits else Const(0, 1)
+    return Mux(count[bits:].any(), ones, some) if len(count) > bits else some
 
 
 def rotate_bytes(
-    word: Value, amount: Value, *, unit_bytes: int = 1, keep_bytes: int | None = None
+    m: Module, word: Value, amount: Value, *, unit_bytes: int = 1, keep_bytes: int | None = None
 ) -> Value:
     """``word`` rotated right by ``amount * unit_bytes``; or the lowest ``keep_bytes`` of that."""
     for bit in reversed(range(len(amount))):
         step = unit_bytes << bit
         width = len(word) if keep_bytes is None else 8 * (keep_bytes + step - unit_bytes)
-        word = Mux(amount[bit], word.rotate_right(8 * step)[:width], word[:width])
+        turned = Mux(amount[bit], word.rotate_right(8 * step)[:width], word[:width])
+        word = wire(m, turned, f"rotated{step}")
     return word if keep_bytes is None else word[: 8 * keep_bytes]
 
 

@@ -7,14 +7,15 @@ import re
 from amaranth import ClockDomain, Module, Signal, Value
 from amaranth._toolchain.yosys import find_yosys
 from amaranth.back import rtlil
+from amaranth.hdl import Fragment, MemoryInstance
 from amaranth.hdl._ir import PortDirection
 from amaranth.lib import wiring
 
 from .accelerator import Accelerator
 from .spec.config import Config
 from .spec.geometry import CLOCK_PIN, RESET_PIN, TOP_MODULE
+from .tidy import tidy
 
-# Nothing depends on what a memory holds at first, and Amaranth would write a line for each word.
 _MEMORY_INIT = re.compile(r"^ *cell \$meminit_v2 .*?^ *end\n", re.MULTILINE | re.DOTALL)
 
 
@@ -38,10 +39,20 @@ def convert(component: wiring.Component, *, name: str) -> str:
     for path, member, value in component.signature.flatten(component):
         direction = PortDirection.Input if member.flow is wiring.In else PortDirection.Output
         ports["_".join(map(str, path))] = (Value.cast(value), direction)
-    design = _MEMORY_INIT.sub("", rtlil.convert(top, name=name, ports=ports, emit_src=False))
+    fragment = Fragment.get(top, platform=None)
+    _forget_initial_values(fragment)
+    design = _MEMORY_INIT.sub("", rtlil.convert(fragment, name=name, ports=ports, emit_src=False))
 
     script = (
         f"read_rtlil <<rtlil\n{design}\nrtlil\nproc -nomux -norom\nmemory_collect\nwrite_verilog\n"
     )
     yosys = find_yosys(lambda version: version >= (0, 40))
-    return str(yosys.run(["-q", "-"], script, ignore_warnings=True))
+    return tidy(yosys.run(["-q", "-"], script, ignore_warnings=True))
+
+
+def _forget_initial_values(fragment: Fragment) -> None:
+    """Nothing depends on what a memory holds at first, and Amaranth would spell out every bit."""
+    if isinstance(fragment, MemoryInstance):
+        fragment._data._init._raw.clear()
+    for child, *_ in fragment.subfragments:
+        _forget_initial_values(child)

@@ -89,7 +89,7 @@ class Slicer(wiring.Component):
         m.d.sync += self.o.valid.eq(self.i.valid | self.o.valid & more)
         with m.If(self.i.valid):
             m.d.sync += rest.eq(self.i.payload)
-        with m.Else():
+        with m.Elif(self.o.valid):
             m.d.sync += rest.lanes.eq(rest.lanes - width)
             m.d.sync += [rest[name].eq(rest[name] + 1) for name in SLICE_PATTERNS]
         m.d.comb += [

@@ -9,11 +9,13 @@ from amaranth import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import delay, lowest, register, rotate_bytes
+from ..parts import delay, lowest, register, rotate_bytes, select, wire
 from ..spec.geometry import MAX_BUFFER_KIB, Buffer, Geometry, log2
 from ..spec.timing import RAM_CYCLES
 
 _ADDRESS_BITS = log2(MAX_BUFFER_KIB << 10)
+_COLUMN_BYTES = 8
+"""The widest block RAM. Wider words lie in several memories, side by side."""
 
 
 def write_port(width_bytes: int) -> stream.Signature:
@@ -47,25 +49,31 @@ def _ram(
     m: Module, name: str, *, words: int, data: Value, strobe: Value, write: Value, read: Value
 ) -> Value:
     """A RAM with byte enables. Gives the word at ``read``, ``RAM_CYCLES`` later."""
-    m.submodules[name] = ram = memory.Memory(shape=len(data), depth=words, init=[])
-    writer, reader = ram.write_port(granularity=len(data) // len(strobe)), ram.read_port()
-    m.d.comb += [
-        writer.addr.eq(write),
-        writer.data.eq(data),
-        writer.en.eq(strobe),
-        reader.addr.eq(read),
-    ]
-    return delay(m, reader.data, RAM_CYCLES - 1, f"{name}_word")
+    write, read = wire(m, write, f"{name}_write"), wire(m, read, f"{name}_read")
+    columns = []
+    for at in range(0, len(strobe), _COLUMN_BYTES):
+        enables = strobe[at:][:_COLUMN_BYTES]
+        ram = memory.Memory(shape=8 * len(enables), depth=words, init=[])
+        m.submodules[f"{name}_{at}"] = ram
+        writer, reader = ram.write_port(granularity=8), ram.read_port()
+        m.d.comb += [
+            writer.addr.eq(write),
+            writer.data.eq(data[8 * at :]),
+            writer.en.eq(enables),
+            reader.addr.eq(read),
+        ]
+        columns.append(delay(m, reader.data, RAM_CYCLES - 1, f"{name}_{at}_word"))
+    return Cat(columns)
 
 
-def _widen(port: Any, word_bytes: int) -> tuple[Value, Value]:
+def _widen(m: Module, port: Any, word_bytes: int) -> tuple[Value, Value]:
     """A write's data and strobes, across a whole word."""
     write = port.payload
     width = len(write.strobe)
-    part = write.address[log2(width) : log2(word_bytes)]
-    parts = range(word_bytes // width)
-    strobe = Cat(Mux(port.valid & (part == index), write.strobe, 0) for index in parts)
-    return write.data.replicate(len(parts)), strobe
+    strobe = Mux(port.valid, write.strobe, 0)
+    if word_bytes > width:
+        strobe <<= write.address[log2(width) : log2(word_bytes)].shift_left(log2(width))
+    return write.data.replicate(word_bytes // width), wire(m, strobe[:word_bytes], "wide_strobe")
 
 
 def _narrow(m: Module, word: Value, part: Value, name: str) -> Value:
@@ -105,12 +113,12 @@ class WordBuffer(wiring.Component):
         m = Module()
         *others, fallback = ports = [getattr(self, name) for name in self._writers]
         for index, port in enumerate(ports):
-            m.d.comb += port.ready.eq(~Cat(ahead.valid for ahead in ports[:index]).any())
-        chosen = [*_widen(fallback, self._word_bytes), fallback.payload.address]
+            m.d.comb += port.ready.eq(~Cat(0, *(ahead.valid for ahead in ports[:index])).any())
+        chosen = [*_widen(m, fallback, self._word_bytes), fallback.payload.address]
         for port in reversed(others):
-            offered = [*_widen(port, self._word_bytes), port.payload.address]
+            offered = [*_widen(m, port, self._word_bytes), port.payload.address]
             chosen = [Mux(port.valid, new, old) for new, old in zip(offered, chosen, strict=True)]
-        word, strobe, address = chosen
+        word, strobe, address = (wire(m, value, "chosen") for value in chosen)
 
         columns = self._columns or range(self._word_bytes)
         stored = _ram(
@@ -149,7 +157,7 @@ class WeightBuffer(wiring.Component):
         geometry = self._geometry
         word_bytes, lane_bits = geometry.word_bytes[Buffer.WEIGHT], log2(geometry.weight_lane_bytes)
         part_bits = log2(word_bytes // geometry.tile_row_bytes)
-        word, strobe = _widen(self.write0, word_bytes)
+        word, strobe = _widen(m, self.write0, word_bytes)
         address = self.write0.payload.address
         m.d.comb += self.write0.ready.eq(1)
         for lane, row in enumerate(self.read.data):
@@ -158,7 +166,7 @@ class WeightBuffer(wiring.Component):
                 f"lane{lane}",
                 words=geometry.weight_lane_bytes // word_bytes,
                 data=word,
-                strobe=Mux(address[lane_bits:] == lane, strobe, 0),
+                strobe=wire(m, Mux(address[lane_bits:] == lane, strobe, 0), f"strobe{lane}"),
                 write=address[log2(word_bytes) : lane_bits],
                 read=self.read.index[part_bits:],
             )
@@ -197,16 +205,11 @@ class InputBuffer(wiring.Component):
         # A pair of words is a ring of bus-wide parts. Lanes that wrapped go to the next part.
         parts = 2 * word_bytes // bus_bytes
         strobe = Mux(self.write0.valid | self.write1.valid, write.strobe, 0)
-        wrapped, part = (
-            lowest(write.address[:lane_bits], bus_bytes),
-            write.address[lane_bits:pair_bits],
-        )
+        wrapped = lowest(write.address[:lane_bits], bus_bytes)
+        here, there = wire(m, strobe & ~wrapped, "here"), wire(m, strobe & wrapped, "there")
+        part = write.address[lane_bits:pair_bits]
         strobes = Cat(
-            Mux(
-                part == index,
-                strobe & ~wrapped,
-                Mux(part == (index - 1) % parts, strobe & wrapped, 0),
-            )
+            wire(m, select(part, {index: here, (index - 1) % parts: there}), f"strobe{index}")
             for index in range(parts)
         )
 
@@ -220,7 +223,7 @@ class InputBuffer(wiring.Component):
                     name,
                     words=geometry.size_bytes[Buffer.INPUT] // (2 * word_bytes),
                     data=write.data.replicate(parts // 2),
-                    strobe=strobes.word_select(index, word_bytes),
+                    strobe=strobes[index * word_bytes :][:word_bytes],
                     write=(write.address + ahead)[pair_bits:],
                     read=(address + ahead)[pair_bits:],
                 )
@@ -231,10 +234,10 @@ class InputBuffer(wiring.Component):
         grain = 1 << fine_bits
         offset = delay(m, address[:pair_bits], RAM_CYCLES, "offset")
         near = rotate_bytes(
-            Cat(banks), offset[fine_bits:], unit_bytes=grain, keep_bytes=vector_bytes + grain - 1
+            m, Cat(banks), offset[fine_bits:], unit_bytes=grain, keep_bytes=vector_bytes + grain - 1
         )
         fine = register(m, offset[:fine_bits], "fine")
-        vector = rotate_bytes(register(m, near, "near"), fine, keep_bytes=vector_bytes)
+        vector = rotate_bytes(m, register(m, near, "near"), fine, keep_bytes=vector_bytes)
         m.d.comb += self.read.data.eq(register(m, vector, "vector"))
         return m
 
@@ -259,8 +262,9 @@ class TableBuffer(wiring.Component):
         geometry, write = self._geometry, self.write0.payload
         entry_bytes = geometry.element_bytes
         part = write.address[log2(entry_bytes) : log2(geometry.bus_bytes)]
-        entry = write.data.word_select(part, 8 * entry_bytes)
+        entry = wire(m, write.data.word_select(part, 8 * entry_bytes), "entry")
         strobe = Mux(self.write0.valid, write.strobe.word_select(part, entry_bytes), 0)
+        strobe = wire(m, strobe, "strobe")
         m.d.comb += self.write0.ready.eq(1)
         for lane, port in enumerate(self.read):
             stored = _ram(

@@ -8,7 +8,7 @@ from amaranth import Module
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import delay, pass_through
+from ..parts import Queue, delay, delay_valid, pass_through
 from ..spec import timing
 from ..spec.geometry import Buffer, Geometry
 from .accumulators import Accumulators, Slicer
@@ -56,14 +56,18 @@ class Compute(wiring.Component):
         sum_cycles = timing.INPUT_CYCLES + timing.array_cycles(geometry)
         slicer_cycles = sum_cycles + timing.ACCUMULATE_CYCLES - timing.ALU_OPERAND_CYCLES - 1
 
+        m.submodules.results = results = Queue(sequencer.result.shape(), depth=slicer_cycles + 1)
         step, valid = sequencer.o.payload, sequencer.o.valid
         m.d.comb += [
             self.input.index.eq(step.input),
             self.weight.index.eq(delay(m, step.weight, weight_cycles, "weight")),
             array.x.eq(self.input.data),
-            accumulators.valid.eq(delay(m, valid, sum_cycles, "step", reset=True)),
-            slicer.i.valid.eq(delay(m, valid & step.finish, slicer_cycles, "finishes", reset=True)),
-            slicer.i.payload.eq(delay(m, sequencer.result, slicer_cycles, "result")),
+            accumulators.valid.eq(delay_valid(m, valid, sum_cycles, "step")),
+            results.i.valid.eq(valid & step.finish),
+            results.i.payload.eq(sequencer.result),
+            results.o.ready.eq(delay_valid(m, results.i.valid, slicer_cycles, "finish")),
+            slicer.i.valid.eq(results.o.ready),
+            slicer.i.payload.eq(results.o.payload),
             self.retire.eq(writeback.retire),
         ]
         for name in ("zero_point", "valid", "lanewise", "unweighted"):

@@ -60,7 +60,7 @@ class Core(wiring.Component):
         m.submodules.compute = compute = Compute(geometry=geometry)
         m.submodules.store = store = Store(geometry=geometry)
         m.submodules.writer = writer = Writer(bus_bytes=geometry.bus_bytes)
-        movers = {Stage.LOAD: load, Stage.WEIGHTS: weights, Stage.STORE: store}
+        movers: dict[Stage, Any] = {Stage.LOAD: load, Stage.WEIGHTS: weights, Stage.STORE: store}
         m.submodules.fetch = fetch = Fetch(geometry=geometry, lookups=len(movers))
         add_buffers(m, geometry, load=load, weights=weights, compute=compute, store=store)
         for mover, lookup in zip(movers.values(), fetch.regions, strict=True):

@@ -13,6 +13,12 @@ from .compute import Compute
 from .load import Load
 from .store import Store
 
+_OWN_DESIGNS: dict[Buffer, Any] = {
+    Buffer.INPUT: InputBuffer,
+    Buffer.WEIGHT: WeightBuffer,
+    Buffer.TABLE: TableBuffer,
+}
+
 
 def add_buffers(
     m: Module, geometry: Geometry, *, load: Load, weights: Load, compute: Compute, store: Store
@@ -28,10 +34,9 @@ def add_buffers(
         Buffer.TABLE: ([weights.table], compute.table),
         Buffer.OUTPUT: ([compute.raw_write, compute.output_write], store.output),
     }
-    special = {Buffer.INPUT: InputBuffer, Buffer.WEIGHT: WeightBuffer, Buffer.TABLE: TableBuffer}
     for buffer, (writers, reader) in users.items():
-        if buffer in special:
-            ram = special[buffer](geometry=geometry)
+        if buffer in _OWN_DESIGNS:
+            ram = _OWN_DESIGNS[buffer](geometry=geometry)
         else:
             word_bytes = geometry.word_bytes[buffer]
             records = [

@@ -53,28 +53,25 @@ class Epilogue(wiring.Component):
                 adding.add_low.eq(least),
                 adding.add_high.eq(greatest),
             ]
-        adding = delay(m, adding, RESCALE_CYCLES, "adding")
-        residuals = delay(m, Cat(self.residuals), RESCALE_CYCLES, "residuals")
-        table = delay(m, settings.table, RESCALE_CYCLES + RESIDUAL_CYCLES, "table")
-        lookup = delay(m, settings.lookup, EPILOGUE_CYCLES, "lookup")
+        lanes = geometry.slice_lanes
+        m.submodules.rescale = rescale = Rescale(lanes=lanes, sum_bits=geometry.sum_bits, bits=bits)
+        m.submodules.add = add = ResidualAdd(lanes=lanes, bits=bits, offset_bits=offset_bits)
+        m.d.comb += [
+            Cat(rescale.sums).eq(Cat(self.sums)),
+            Cat(rescale.scales).eq(Cat(self.scales)),
+            *copy_fields(rescale.settings, settings),
+            Cat(add.a).eq(Cat(rescale.results)),
+            Cat(add.b).eq(delay(m, Cat(self.residuals), RESCALE_CYCLES, "residuals")),
+            add.settings.eq(delay(m, adding, RESCALE_CYCLES, "adding")),
+        ]
 
-        for lane, (port, result) in enumerate(zip(self.table, self.results, strict=True)):
-            m.submodules[f"rescale{lane}"] = rescale = Rescale(
-                sum_bits=geometry.sum_bits, bits=bits
-            )
-            m.submodules[f"add{lane}"] = add = ResidualAdd(bits=bits, offset_bits=offset_bits)
-            above_least = Cat(
-                add.result[:-1], ~add.result[-1], Const(0, max(TABLE_INDEX_BITS - bits, 0))
-            )
-            plain = delay(m, add.result, RAM_CYCLES, f"plain{lane}")
-            m.d.comb += [
-                rescale.sum.eq(self.sums[lane]),
-                rescale.scale.eq(self.scales[lane]),
-                *copy_fields(rescale.settings, settings),
-                add.a.eq(rescale.result),
-                add.b.eq(residuals.word_select(lane, bits)),
-                add.settings.eq(adding),
-                port.index.eq(Cat(above_least[-TABLE_INDEX_BITS:], table)),
-                result.eq(Mux(lookup, port.data, plain)),
-            ]
+        table = delay(m, settings.table, RESCALE_CYCLES + RESIDUAL_CYCLES, "table")
+        for port, level in zip(self.table, add.results, strict=True):
+            above_least = Cat(level[:-1], ~level[-1], Const(0, TABLE_INDEX_BITS))
+            index = above_least[max(bits - TABLE_INDEX_BITS, 0) :][:TABLE_INDEX_BITS]
+            m.d.comb += port.index.eq(Cat(index, table))
+        found = Cat(port.data[:bits] for port in self.table)
+        plain = delay(m, Cat(add.results), RAM_CYCLES, "plain")
+        lookup = delay(m, settings.lookup, EPILOGUE_CYCLES, "lookup")
+        m.d.comb += Cat(self.results).eq(Mux(lookup, found, plain))
         return m

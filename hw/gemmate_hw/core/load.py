@@ -10,7 +10,7 @@ from amaranth.lib.wiring import In, Out
 
 from ..axi.bursts import BurstCounter
 from ..axi.signatures import BURST, Response, cause_of, read_client
-from ..parts import Queue, copy_fields, fires, register, rotate_bytes, select
+from ..parts import Queue, copy_fields, fires, register, rotate_bytes, select, wire
 from ..spec.geometry import Geometry, Stage, log2
 from ..spec.registers import Cause
 from .buffers import write_port
@@ -85,8 +85,10 @@ class Load(wiring.Component):
         bus_bytes, beats, piece = self._geometry.bus_bytes, self.memory.beats, pieces.payload
         advance, s1_valid, s2_valid = Signal(), Signal(), Signal()
 
+        moving = wire(m, advance & (pieces.valid | s1_valid), "moving")
+
         def stage(value: Any, name: str) -> Any:
-            return register(m, value, name, enable=advance)
+            return register(m, value, name, enable=moving)
 
         m.d.comb += [
             pieces.ready.eq(advance & (piece.on_chip | beats.valid)),
@@ -102,7 +104,7 @@ class Load(wiring.Component):
 
         pattern = s1_piece.pattern.replicate(8 * bus_bytes // len(s1_piece.pattern))
         s2_piece = stage(s1_piece, "s2_piece")
-        s2_data = stage(rotate_bytes(s1_data, s1_piece.rotation) ^ pattern, "s2_data")
+        s2_data = stage(rotate_bytes(m, s1_data, s1_piece.rotation) ^ pattern, "s2_data")
         s2_strobe = stage(
             byte_lanes(s1_piece.local[: log2(bus_bytes)], s1_piece.length), "s2_strobe"
         )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth import Const, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import Queue, copy_fields, fires, select
+from ..parts import Queue, copy_fields, fires, select, wire
 from ..spec.geometry import Buffer, Geometry, Stage, log2
 from .runs import (
     FAULT,
@@ -32,8 +32,9 @@ def piece_layout(geometry: Geometry) -> data.StructLayout:
 
 def byte_lanes(first: Value, length: Value) -> Value:
     """A bit for each bus lane in the ``length + 1`` from ``first``, wrapping round."""
-    lanes = Cat(length >= lane for lane in range(1 << len(first)))
-    return (lanes.replicate(2) << first)[len(lanes) : 2 * len(lanes)]
+    width = 1 << len(first)
+    lanes = Const((1 << width) - 1) >> ~length
+    return (lanes.replicate(2) >> (-first)[: len(first)])[:width]
 
 
 class Cutter(wiring.Component):
@@ -72,13 +73,13 @@ class Cutter(wiring.Component):
         rest = Signal(run_layout(geometry), reset_less=True)
         beat_room = ~rest.remote[:lane_bits]
         word_rooms = {
-            buffer: ~rest.local[: min(log2(geometry.word_bytes[buffer]), lane_bits)]
+            buffer: ~rest.local[:lane_bits] & geometry.word_bytes[buffer] - 1
             for buffer in buffers_of(self._queue)
             if buffer is not Buffer.INPUT
         }
-        word_room = select(rest.buffer, word_rooms, geometry.bus_bytes - 1)
-        room = Mux(word_room < beat_room, word_room, beat_room)
-        run_end = rest.length <= room
+        word_room = wire(m, select(rest.buffer, word_rooms, geometry.bus_bytes - 1), "word_room")
+        room = wire(m, Mux(word_room < beat_room, word_room, beat_room)[:lane_bits], "room")
+        run_end = wire(m, rest.length <= room, "run_end")
 
         piece = pieces.i.payload
         beat_full, breaks = piece.length == beat_room, run_end & ~rest.joined
@@ -91,7 +92,9 @@ class Cutter(wiring.Component):
             runs.o.ready.eq(~pieces.i.valid | (pieces.i.ready & run_end)),
         ]
         with m.If(runs.o.ready):
-            m.d.sync += [pieces.i.valid.eq(runs.o.valid), rest.eq(runs.o.payload)]
+            m.d.sync += pieces.i.valid.eq(runs.o.valid)
+        with m.If(fires(runs.o)):
+            m.d.sync += rest.eq(runs.o.payload)
         with m.Elif(fires(pieces.i)):
             taken = room + 1
             m.d.sync += [

@@ -1,4 +1,4 @@
-"""One lane of the epilogue's arithmetic. ``spec.arithmetic`` says what it means."""
+"""The epilogue's arithmetic. ``spec.arithmetic`` says what it means."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from amaranth import Cat, Const, Module, Mux, Value, signed
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import delay, lowest, register
+from ..parts import delay, lowest, register, wire
 from ..spec.arithmetic import (
     ADD_FACTOR_BITS,
     ADD_SHIFT_BITS,
@@ -41,8 +41,8 @@ def _shift_right(m: Module, value: Value, shift: Value, bits: int) -> tuple[Valu
     grain = 1 << _FINE_BITS
     window_bits, coarse, sign = bits + grain + 1, shift[_FINE_BITS:], value[-1]
     steps = 1 << len(coarse)
-    # For each byte: whether it is shifted out whole.
-    gone = Cat(bit.replicate(grain) for bit in lowest(coarse, steps))
+    # The bits of the bytes that are shifted out whole.
+    gone = wire(m, lowest(Cat(Const(0, _FINE_BITS), coarse), grain * steps), "gone")
     guards = Cat(Const(0, 1), *(value[min(grain * k, len(value)) - 1] for k in range(1, steps)))
     above = Mux(sign, ~value, value)[window_bits - 1 :]
     stays = ~Cat(gone, Const(0, len(above)))[: len(above)]
@@ -53,7 +53,7 @@ def _shift_right(m: Module, value: Value, shift: Value, bits: int) -> tuple[Valu
     s1_sticky = register(m, (value & gone[1:]).any(), "s1_sticky")
     s1_sign, s1_fine = register(m, sign, "s1_sign"), register(m, shift[:_FINE_BITS], "s1_fine")
 
-    moved = s1_bits >> s1_fine
+    moved = wire(m, s1_bits >> s1_fine, "moved")
     extreme = Cat((~s1_sign).replicate(window_bits - 1), s1_sign)
     sticky = s1_sticky | (s1_bits[:grain] & lowest(s1_fine, grain)).any()
     return (
@@ -75,39 +75,44 @@ def rescale_settings(bits: int) -> data.StructLayout:
 
 
 class Rescale(wiring.Component):
-    """Add the bias, multiply, shift and round, add the zero point, and clamp.
+    """In each lane: add the bias, multiply, shift and round, add the zero point, and clamp.
 
-    One sum a cycle, in ``RESCALE_CYCLES``; it never stalls. All inputs are due together.
+    One slice a cycle, in ``RESCALE_CYCLES``; it never stalls. All inputs are due together.
     """
 
-    def __init__(self, *, sum_bits: int, bits: int) -> None:
+    def __init__(self, *, lanes: int, sum_bits: int, bits: int) -> None:
         self._bits = bits
         super().__init__(
             {
-                "sum": In(signed(sum_bits)),
-                "scale": In(SCALE),
+                "sums": In(signed(sum_bits)).array(lanes),
+                "scales": In(SCALE).array(lanes),
                 "settings": In(rescale_settings(bits)),
-                "result": Out(signed(bits)),
+                "results": Out(signed(bits)).array(lanes),
             }
         )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        scale, settings = self.scale, self.settings
-        twice = (settings.rounding == Rounding.TWICE) & (scale.shift > MULTIPLIER_BITS)
-        biased = register(m, self.sum + scale.bias, "biased")
-        multiplier = register(m, scale.multiplier, "multiplier")
-        product = self._multiply(m, biased, multiplier, register(m, twice, "twice"))
+        settings = self.settings
+        s6_even = delay(m, settings.rounding == Rounding.EVEN, 6, "even")
+        s6_zero_point = delay(m, settings.output_zero_point, 6, "zero_point")
+        s7_low, s7_high = delay(m, settings.low, 7, "low"), delay(m, settings.high, 7, "high")
 
-        floor, half, sticky = _shift_right(
-            m, product, delay(m, scale.shift, 4, "shift"), self._bits
-        )
-        even = delay(m, settings.rounding == Rounding.EVEN, 6, "even")
-        up = half & (~even | sticky | floor[0])
-        zero_point = delay(m, settings.output_zero_point, 6, "zero_point")
-        level = register(m, floor + zero_point + up, "level")
-        low, high = delay(m, settings.low, 7, "low"), delay(m, settings.high, 7, "high")
-        m.d.comb += self.result.eq(register(m, _clamp(level, low, high), "clamped"))
+        for index, (total, scale) in enumerate(zip(self.sums, self.scales, strict=True)):
+            m.submodules[f"lane{index}"] = lane = Module()
+            twice = (settings.rounding == Rounding.TWICE) & (scale.shift > MULTIPLIER_BITS)
+            s4_product = self._multiply(
+                lane,
+                register(lane, total + scale.bias, "biased"),
+                register(lane, scale.multiplier, "multiplier"),
+                register(lane, twice, "twice"),
+            )
+            s4_shift = delay(lane, scale.shift, 4, "shift")
+            s6_floor, s6_half, s6_sticky = _shift_right(lane, s4_product, s4_shift, self._bits)
+            up = s6_half & (~s6_even | s6_sticky | s6_floor[0])
+            s7_level = register(lane, s6_floor + s6_zero_point + up, "level")
+            s8_level = register(lane, _clamp(s7_level, s7_low, s7_high), "clamped")
+            m.d.comb += self.results[index].eq(s8_level)
         return m
 
     @staticmethod
@@ -141,29 +146,36 @@ def residual_settings(bits: int, offset_bits: int) -> data.StructLayout:
 
 
 class ResidualAdd(wiring.Component):
-    """``(a * a_factor + b * b_factor + add_offset) >> add_shift``, clamped.
+    """In each lane: ``(a * a_factor + b * b_factor + add_offset) >> add_shift``, clamped.
 
-    One pair a cycle, in ``RESIDUAL_CYCLES``; it never stalls. All inputs are due together.
+    One slice a cycle, in ``RESIDUAL_CYCLES``; it never stalls. All inputs are due together.
     """
 
-    def __init__(self, *, bits: int, offset_bits: int) -> None:
+    def __init__(self, *, lanes: int, bits: int, offset_bits: int) -> None:
         self._bits = bits
         super().__init__(
             {
-                "a": In(signed(bits)),
-                "b": In(signed(bits)),
+                "a": In(signed(bits)).array(lanes),
+                "b": In(signed(bits)).array(lanes),
                 "settings": In(residual_settings(bits, offset_bits)),
-                "result": Out(signed(bits)),
+                "results": Out(signed(bits)).array(lanes),
             }
         )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         settings = self.settings
-        a_term = register(m, self.a * settings.a_factor, "a_term")
-        b_term = register(m, self.b * settings.b_factor, "b_term")
-        total = register(m, a_term + b_term + register(m, settings.add_offset, "offset"), "total")
-        floor, _, _ = _shift_right(m, total, delay(m, settings.add_shift, 2, "shift"), self._bits)
-        low, high = delay(m, settings.add_low, 4, "low"), delay(m, settings.add_high, 4, "high")
-        m.d.comb += self.result.eq(register(m, _clamp(floor, low, high), "clamped"))
+        s1_offset = register(m, settings.add_offset, "offset")
+        s2_shift = delay(m, settings.add_shift, 2, "shift")
+        s4_low = delay(m, settings.add_low, 4, "low")
+        s4_high = delay(m, settings.add_high, 4, "high")
+
+        for index, (a, b) in enumerate(zip(self.a, self.b, strict=True)):
+            m.submodules[f"lane{index}"] = lane = Module()
+            s1_a = register(lane, a * settings.a_factor, "a_term")
+            s1_b = register(lane, b * settings.b_factor, "b_term")
+            s2_total = register(lane, s1_a + s1_b + s1_offset, "total")
+            s4_floor, _, _ = _shift_right(lane, s2_total, s2_shift, self._bits)
+            s5_level = register(lane, _clamp(s4_floor, s4_low, s4_high), "clamped")
+            m.d.comb += self.results[index].eq(s5_level)
         return m

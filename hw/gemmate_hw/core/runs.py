@@ -57,7 +57,7 @@ class RunWalker(wiring.Component):
     """Give the runs of each transfer, one a cycle, five cycles after the instruction.
 
     A run outside its region or buffer is not given: the walker stops there and holds ``fault``.
-    The whole pipeline stalls on ``o.ready``.
+    The whole pipeline stalls on ``o.ready``, and rests when it is empty.
     """
 
     def __init__(self, *, geometry: Geometry, queue: Stage) -> None:
@@ -77,7 +77,7 @@ class RunWalker(wiring.Component):
         m.submodules.nest = nest = Nest(layout=transfer_layout(self._geometry))
         wiring.connect(m, wiring.flipped(self.i), nest.i)
         instruction = nest.instruction
-        advance = Signal()
+        advance, valid = Signal(), Signal(4)
         m.d.comb += nest.o.ready.eq(advance)
 
         def stage(value: Any, name: str) -> Any:
@@ -88,7 +88,6 @@ class RunWalker(wiring.Component):
             m.d.comb += [changed.eq(run), *(changed[key].eq(v) for key, v in changes.items())]
             return stage(changed, name)
 
-        valid = Signal(4)
         with m.If(advance):
             m.d.sync += valid.eq(valid << 1 | nest.o.valid)
 
@@ -129,7 +128,7 @@ class RunWalker(wiring.Component):
         m.d.comb += [
             self.o.valid.eq(valid[-1] & ~bad),
             self.o.payload.eq(s4_run),
-            advance.eq(~valid[-1] | (self.o.ready & ~bad)),
+            advance.eq(Mux(valid[-1], self.o.ready & ~bad, nest.o.valid | valid.any())),
         ]
         index = Signal(TOKEN_BITS)
         with m.If(fires(self.o) & s4_run.last):

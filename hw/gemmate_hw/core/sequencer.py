@@ -8,7 +8,7 @@ from amaranth import Cat, Module, Mux, Signal
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import copy_fields, delay, fires, layout_of
+from ..parts import copy_fields, delay, delay_valid, fires, layout_of
 from ..spec.encoding import encoding_of
 from ..spec.geometry import Geometry, log2
 from ..spec.isa import OUTPUT_LOOPS, Opcode, Source, Target
@@ -122,7 +122,7 @@ class Sequencer(wiring.Component):
             result.last.eq(point.at_end.all()),
         ]
         m.d.comb += [
-            self.o.valid.eq(delay(m, fires(nest.o), _ADDRESS_CYCLES, "valid", reset=True)),
+            self.o.valid.eq(delay_valid(m, fires(nest.o), _ADDRESS_CYCLES, "valid")),
             self.o.payload.eq(delay(m, step, _ADDRESS_CYCLES, "step")),
             self.result.eq(delay(m, result, _ADDRESS_CYCLES, "result")),
         ]

@@ -9,7 +9,7 @@ from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from ..axi.writer import write_beat
-from ..parts import Queue, copy_fields, delay, fires, register, rotate_bytes
+from ..parts import Queue, copy_fields, delay, delay_valid, fires, register, rotate_bytes, wire
 from ..spec.geometry import Buffer, Geometry, Stage, log2
 from ..spec.timing import RAM_CYCLES
 from .buffers import buffer_read_port, write_port
@@ -57,27 +57,33 @@ class Store(wiring.Component):
         ]
 
         read = delay(m, cutter.o.payload, RAM_CYCLES, "read")
-        rotation = (read.local[:lane_bits] - read.remote[:lane_bits])[:lane_bits]
-        turned_valid = delay(m, fires(cutter.o), RAM_CYCLES + 1, "valid", reset=True)
-        turned = register(m, read, "turned")
-        turned_data = register(m, rotate_bytes(self.output.data, rotation), "turned_data")
-        turned_lanes = register(m, byte_lanes(read.remote[:lane_bits], read.length), "turned_lanes")
+        read_valid = delay_valid(m, fires(cutter.o), RAM_CYCLES, "read")
+        rotation = wire(
+            m, (read.local[:lane_bits] - read.remote[:lane_bits])[:lane_bits], "rotation"
+        )
+
+        def turn(value: Any, name: str) -> Any:
+            return register(m, value, name, enable=read_valid)
+
+        turned, turned_valid = turn(read, "turned"), delay_valid(m, read_valid, 1, "turned")
+        turned_data = turn(rotate_bytes(m, self.output.data, rotation), "turned_data")
+        lanes = turn(byte_lanes(read.remote[:lane_bits], read.length), "turned_lanes")
 
         # Lanes outside the strobes are zero, so that no stale byte reaches the bus.
-        beat, packed = beats.i.payload, beats.i.valid
-        lanes = Signal(bus_bytes)
-        m.d.comb += lanes.eq(Mux(turned_valid, turned_lanes, 0))
+        beat, packed, begun = beats.i.payload, beats.i.valid, Signal()
         mask = Cat(lane.replicate(8) for lane in lanes)
-        m.d.sync += [
-            packed.eq(turned_valid & turned.beat_end),
-            beat.data.eq(Mux(packed, 0, beat.data) | turned_data & mask),
-            beat.strobe.eq(Mux(packed, 0, beat.strobe) | lanes),
-            beat.address[lane_bits:].eq(turned.remote[lane_bits:]),
-            beat.end.eq(turned.burst_end),
-            beat.ending.retire.eq(turned.last),
-            beat.ending.mark.eq(turned.last & turned.mark),
-            beat.ending.on_chip.eq(turned.on_chip),
-        ]
+        m.d.sync += packed.eq(turned_valid & turned.beat_end)
+        with m.If(turned_valid):
+            m.d.sync += [
+                begun.eq(~turned.beat_end),
+                beat.data.eq(Mux(begun, beat.data, 0) | turned_data & mask),
+                beat.strobe.eq(Mux(begun, beat.strobe, 0) | lanes),
+                beat.address[lane_bits:].eq(turned.remote[lane_bits:]),
+                beat.end.eq(turned.burst_end),
+                beat.ending.retire.eq(turned.last),
+                beat.ending.mark.eq(turned.last & turned.mark),
+                beat.ending.on_chip.eq(turned.on_chip),
+            ]
         m.d.comb += [
             self.input.valid.eq(packed & beat.ending.on_chip),
             *copy_fields(self.input.payload, beat),

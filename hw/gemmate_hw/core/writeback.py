@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value, signed
+from amaranth import Cat, EnableInserter, Module, Mux, Value, signed
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import delay, pass_through, register, select
+from ..parts import delay, delay_valid, pass_through, register, select, under_way
 from ..spec.geometry import SCALE_PITCH_BYTES, SCALE_RECORD, Buffer, Geometry, log2
 from ..spec.isa import Source, Target
 from ..spec.timing import ALU_CYCLES, ALU_OPERAND_CYCLES, EPILOGUE_CYCLES, RAM_CYCLES
@@ -18,6 +18,8 @@ from .alu import Alu
 from .buffers import buffer_read_port, write_port
 from .epilogue import Epilogue
 from .requantize import SCALE
+
+_UNSCALED = SCALE.const({"bias": 0, "multiplier": 1, "shift": 0})
 
 
 def writeback_ports(geometry: Geometry) -> dict[str, Any]:
@@ -47,6 +49,12 @@ def _write(
     ]
 
 
+def _scale_of(record: Value) -> Value:
+    """A record of the scale buffer, in the layout of ``SCALE``."""
+    offsets = {name: offset for name, (_, offset, *_) in (SCALE_RECORD.fields or {}).items()}
+    return Cat(record[8 * offsets[name] :][: field.width] for name, field in SCALE)
+
+
 class Writeback(wiring.Component):
     """Take each slice through the ALU to its target. One a cycle; it never stalls.
 
@@ -69,15 +77,21 @@ class Writeback(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         geometry, asked = self._geometry, self.i.payload
-        m.submodules.epilogue = epilogue = Epilogue(geometry=geometry)
+        sum_cycles = ALU_OPERAND_CYCLES + ALU_CYCLES
+        summing = under_way(m, self.i.valid, sum_cycles - 1, "sums")
+        scaling_valid = delay_valid(m, self.i.valid, sum_cycles - 1, "scaling")
+        finishing = under_way(m, scaling_valid, EPILOGUE_CYCLES, "epilogue")
+        epilogue = Epilogue(geometry=geometry)
+        m.submodules.epilogue = EnableInserter(finishing)(epilogue)
         pass_through(m, epilogue.table, self.table)
 
         # The slice's tag at each place where it is needed.
-        read = delay(m, asked, RAM_CYCLES, "read")
-        combined = register(m, read, "combined")
-        scaling = delay(m, combined, ALU_CYCLES - 1, "scaling")
-        summed = register(m, scaling, "summed")
-        summed_valid = delay(m, self.i.valid, ALU_OPERAND_CYCLES + ALU_CYCLES, "valid", reset=True)
+        taken = register(m, asked, "taken", enable=self.i.valid)
+        read = delay(m, taken, RAM_CYCLES - 1, "read", enable=summing)
+        combined = register(m, read, "combined", enable=summing)
+        scaling = delay(m, combined, ALU_CYCLES - 1, "scaling", enable=summing)
+        summed = register(m, scaling, "summed", enable=summing)
+        summed_valid = delay_valid(m, scaling_valid, 1, "summed")
         m.d.comb += [
             self.acc.index.eq(asked.acc),
             self.residual.index.eq(asked.residual),
@@ -89,7 +103,8 @@ class Writeback(wiring.Component):
         sums = []
         element_bits = 8 * geometry.element_bytes
         for lane, value in enumerate(self.values):
-            m.submodules[f"alu{lane}"] = alu = Alu(bits=geometry.sum_bits)
+            alu = Alu(bits=geometry.sum_bits)
+            m.submodules[f"alu{lane}"] = EnableInserter(summing)(alu)
             residual = self.residual.data.word_select(lane, element_bits)[
                 : geometry.config.input_bits
             ]
@@ -99,12 +114,14 @@ class Writeback(wiring.Component):
                 Source.RESIDUAL: residual.as_signed() - read.settings.operand_zero_point,
             }
             operand = select(read.settings.source, operands, read.settings.immediate)
+            record = self.scale.data.word_select(lane, 8 * SCALE_PITCH_BYTES)
+            scale = Mux(scaling.settings.scaled, _scale_of(record), _UNSCALED)
             m.d.comb += [
                 alu.op.eq(combined.settings.op),
                 alu.value.eq(value),
-                alu.operand.eq(register(m, operand, f"operand{lane}")),
+                alu.operand.eq(register(m, operand, f"operand{lane}", enable=summing)),
                 epilogue.sums[lane].eq(alu.result),
-                epilogue.scales[lane].eq(self._scale(m, lane, scaling.settings.scaled)),
+                epilogue.scales[lane].eq(register(m, scale, f"scale{lane}", enable=summing)),
                 epilogue.residuals[lane].eq(late_residuals.word_select(lane, element_bits)),
             ]
             sums.append(alu.result)
@@ -112,28 +129,19 @@ class Writeback(wiring.Component):
         def goes_to(target: Target) -> Value:
             return summed_valid & (summed.settings.target == target)
 
-        def at_end(value: Value, name: str, reset: bool = False) -> Value:
-            return delay(m, value, EPILOGUE_CYCLES, name, reset=reset)
+        def at_end(value: Value, name: str) -> Value:
+            return delay(m, value, EPILOGUE_CYCLES, name, enable=finishing)
 
         m.d.comb += [
             *_write(self.acc_write, goes_to(Target.ACC), summed.dest, summed.lanes, sums),
             *_write(self.raw_write, goes_to(Target.RAW), summed.dest, summed.lanes, sums),
             *_write(
                 self.output_write,
-                at_end(goes_to(Target.EPILOGUE), "writes", reset=True),
+                delay_valid(m, goes_to(Target.EPILOGUE), EPILOGUE_CYCLES, "writes"),
                 at_end(summed.dest, "dest"),
                 at_end(summed.lanes, "lanes"),
                 epilogue.results,
             ),
-            self.retire.eq(at_end(summed_valid & summed.last, "retire", reset=True)),
+            self.retire.eq(delay_valid(m, summed_valid & summed.last, EPILOGUE_CYCLES, "retire")),
         ]
         return m
-
-    def _scale(self, m: Module, lane: int, scaled: Value) -> Any:
-        """A cycle later: the lane's record from the scale buffer, or one that changes nothing."""
-        record = self.scale.data.word_select(lane, 8 * SCALE_PITCH_BYTES)
-        scale = Signal(SCALE, name=f"scale{lane}", reset_less=True)
-        for name, neutral in {"bias": 0, "multiplier": 1, "shift": 0}.items():
-            stored = record.bit_select(8 * SCALE_RECORD.fields[name][1], len(scale[name]))
-            m.d.sync += scale[name].eq(Mux(scaled, stored, neutral))
-        return scale

@@ -36,7 +36,8 @@ def test_the_wheel_holds_every_file_of_the_packages_and_no_other(tmp_path):
     checkout = tmp_path / "checkout"
     for folder in ("sw", "hw", "boards"):
         shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("__py*"))
-    shutil.copy(ROOT / "pyproject.toml", checkout)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, checkout)
     expected = {
         str(package / path.relative_to(checkout / folder))
         for package, folder in PACKAGES.items()

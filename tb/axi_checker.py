@@ -37,20 +37,24 @@ class AxiChecker:
             "b": ((), self._answer),
         }
         pins = vars(bus)
-        self._watchers = [
-            Watcher(pins[f"{c}valid"], pins[f"{c}ready"], [pins[c + f] for f in fields], handler)
+        self._watchers = {
+            c: Watcher(pins[f"{c}valid"], pins[f"{c}ready"], [pins[c + f] for f in fields], handler)
             for c, (fields, handler) in channels.items()
             if f"{c}valid" in pins
-        ]
+        }
 
     def __call__(self) -> None:
-        for watcher in self._watchers:
+        for watcher in self._watchers.values():
             watcher()
+
+    def offered_bursts(self, channel: str) -> int:
+        """Those that have been taken, and any that waits to be."""
+        return self.bursts[channel] + (self._watchers[channel].offer is not None)
 
     @property
     def idle(self) -> bool:
         """Nothing is offered, and every burst has ended."""
-        offers = any(watcher.offer is not None for watcher in self._watchers)
+        offers = any(watcher.offer is not None for watcher in self._watchers.values())
         return not (offers or any(self.open.values()) or list(self._strobed) != [0])
 
     def _address(self, channel: str, address: int, length: int, size: int, kind: int) -> None:

@@ -140,6 +140,33 @@ async def interrupt(dut):
 
 
 @cocotb.test
+async def clear_races_a_job_end(dut):
+    """A clear takes away an earlier end, but not one that comes in its own cycle or later."""
+    async with ControlBench(dut, stalls=False) as bench:
+        pins, leads = bench.pins, set()
+        lead = answered = 0  # `lead` is the cycles by which the end comes first.
+
+        @bench.add
+        def time_both():
+            """Each shows a cycle late: the end as the core's reset, the clear as its response."""
+            nonlocal lead, answered
+            answered |= pins.bus.bvalid.raw()
+            lead += pins.core_reset.raw() - answered
+
+        for delay in range(1, 8):
+            await bench.registers.write("job", 0)
+            await bench.started(0)
+            lead = answered = 0
+            clearing = cocotb.start_soon(bench.registers.flag("irq_status", "done"))
+            await bench.cycles(delay)
+            await bench.end_by(bench.core.done)
+            await clearing
+            leads.add(lead)
+            await bench.expect(irq_status=lead <= 0)
+        assert {-1, 0, 1} <= leads, "the sweep missed the race"
+
+
+@cocotb.test
 @each("by", ["fault", "abort"])
 async def stopped_job(dut, by):
     """It ends only when the ports are quiet, and the next waits until the fault is cleared."""

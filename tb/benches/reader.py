@@ -81,13 +81,13 @@ async def halt(dut, attempt):
         await bench.until(lambda: checker.bursts["ar"] > 2 * attempt, "a burst", cycles=2000)
         pins.halt.set(1)
         await bench.cycles(1)
+        bursts = checker.offered_bursts("ar")
 
         @bench.add
         def no_beats():
             assert not any(client.beats.valid.raw() for client in pins.clients)
 
         await bench.until(pins.quiet.raw, "`quiet`", cycles=5000)
-        bursts = checker.bursts["ar"]
         assert checker.idle
         await bench.cycles(100)
         assert checker.idle and checker.bursts["ar"] == bursts

@@ -113,8 +113,9 @@ async def halt(dut, attempt):
         checker = run.port.checker
         await bench.until(lambda: checker.bursts["aw"] > attempt, "a burst", cycles=2000)
         bench.pins.halt.set(1)
+        await bench.cycles(1)
+        bursts = checker.offered_bursts("aw")
         await bench.until(bench.pins.quiet.raw, "`quiet`", cycles=5000)
-        bursts = checker.bursts["aw"]
         assert checker.idle
         await bench.cycles(100)
         assert checker.idle and checker.bursts["aw"] == bursts and not run.follower.finished()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import TOP_MODULE
 
-from . import settings
+from . import ROOT, settings
 from .build import BLOCKS_MODULE, simulator
 
 DEFAULT_SEED = 1
@@ -106,6 +107,17 @@ def run_bench(
         log=log,
         waves=trace if waves else None,
     )
+
+
+def tests_of(bench: str) -> list[str]:
+    """The names of a bench's tests, from its source: they are wanted before any simulator is."""
+    source = (ROOT / "tb" / "benches" / f"{bench}.py").read_text(encoding="utf-8")
+    return [
+        node.name
+        for node in ast.parse(source).body
+        if isinstance(node, ast.AsyncFunctionDef)
+        and "cocotb.test" in map(ast.unparse, node.decorator_list)
+    ]
 
 
 def _verdicts(results: Path) -> list[Verdict]:

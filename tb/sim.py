@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import sys
 import textwrap
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
@@ -18,19 +20,21 @@ from gemmate_hw.spec.presets import DEFAULT_PRESET
 from streams import STREAMS
 
 from . import ROOT
-from .run import BLOCK_BENCHES, DEFAULT_SEED, TOP_BENCHES, Outcome, run_bench
+from .run import BLOCK_BENCHES, DEFAULT_SEED, TOP_BENCHES, Outcome, run_bench, tests_of
 
 _BENCHES = (*TOP_BENCHES, *BLOCK_BENCHES)
 _WORKLOADS = ("matmul", "digits")
 _LOG_LINES = 60
 
 
+class _Seed(click.IntRange):
+    name = "integer"  # Or a word would be "not a valid integer range".
+
+
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.option("--config", "source", default=DEFAULT_PRESET, help="A preset, or a TOML file.")
 @click.option("--test", "name", default=_BENCHES[0], help="A workload, a bench or a stream.")
-@click.option(
-    "--seed", type=click.IntRange(0), default=DEFAULT_SEED, help="Seeds data and back-pressure."
-)
+@click.option("--seed", type=_Seed(0), default=DEFAULT_SEED, help="Seeds data and back-pressure.")
 @click.option("--waves", is_flag=True, help="Write a waveform file.")
 @click.option(
     "--out",
@@ -52,7 +56,7 @@ def main(source: str, name: str, seed: int, waves: bool, out: Path) -> None:
         with spinner("Simulating; the first time, this builds the simulator"):
             outcome = run_bench(bench, config, folder, pattern=pattern, seed=seed, waves=waves)
     except (GemmateError, OSError) as error:
-        sys.exit(f"tb.sim: {printable(str(error))}")
+        raise click.ClickException(printable(str(error))) from None
     _print_results(outcome, config)
     if outcome.waves:
         click.echo(f"Waves: {outcome.waves}")
@@ -67,15 +71,26 @@ def select(name: str) -> tuple[str, str | None]:
     """The bench that a name stands for, and a pattern for its tests."""
     if name in _WORKLOADS:
         name = f"workloads.{name}"
-    elif name in STREAMS and name not in _BENCHES:
-        name = f"streams.stream/name={name}"
+    elif (stream := name.removeprefix("streams.")) in STREAMS:
+        name = f"streams.stream/name={stream}"
     bench, _, test = name.partition(".")
-    if bench in _BENCHES:
-        return bench, rf"\.{bench}\.{re.escape(test)}(/|$)" if test else None
-    groups = {"Workloads": _WORKLOADS, "Benches": _BENCHES, "Streams": STREAMS}
-    for title, names in groups.items():
-        click.echo(textwrap.fill(f"{title}: {' '.join(names)}", 80, subsequent_indent="  "))
-    raise GemmateError(f"no test is named {name!r}; give one of the above, or BENCH.TEST")
+    if bench not in _BENCHES:
+        groups = {"Workloads": _WORKLOADS, "Benches": _BENCHES, "Streams": STREAMS}
+        _refuse(f"no test is named {name!r}; give one of the above, or BENCH.TEST", groups)
+    if not test:
+        return bench, None
+    tests = tests_of(bench)
+    if test.partition("/")[0] not in tests:
+        groups = {"Streams": STREAMS} if bench == "streams" else {"Tests": tests}
+        _refuse(f"the {bench} bench has no test named {test!r}; give one of the above", groups)
+    return bench, rf"\.{bench}\.{re.escape(test)}(/|$)"
+
+
+def _refuse(message: str, choices: Mapping[str, Iterable[str]]) -> NoReturn:
+    for title, names in choices.items():
+        listing = textwrap.fill(f"{title}: {' '.join(names)}", 80, subsequent_indent="  ")
+        click.echo(listing, err=True)
+    raise GemmateError(message)
 
 
 def _print_results(outcome: Outcome, config: Config) -> None:

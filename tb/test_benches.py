@@ -1,4 +1,4 @@
-"""Every bench, on small configs."""
+"""The benches, on small configs. ``test_sim`` runs the workloads."""
 
 import pytest
 

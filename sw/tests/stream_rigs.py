@@ -7,6 +7,7 @@ import numpy as np
 from gemmate.devices.driver import Driver
 from gemmate.devices.golden import GoldenCore, Job
 from gemmate.devices.layout import Layout
+from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.simulator import Simulator
 from gemmate.program.program import image_of
 from gemmate_hw.spec.geometry import QUEUES
@@ -23,7 +24,7 @@ def on_golden(config, dram):
 @cache
 def _hardware(config):
     """One for all tests, so that each job meets the buffers that the last one left."""
-    simulator = Simulator(config)
+    simulator = Simulator(config, harness_library(config))
     return simulator, Driver(simulator, config)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from gemmate.devices.backend import Fault
 from gemmate.devices.driver import Driver
+from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.simulator import Simulator
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
@@ -48,7 +49,7 @@ class Rig:
     """Region 0 is in the DRAM, and region 1 is past its end."""
 
     def __init__(self, memory="ultra96", port=lambda simulator: simulator):
-        self.simulator = Simulator(replace(TINY, memory=memory))
+        self.simulator = Simulator(replace(TINY, memory=memory), harness_library(TINY))
         self.driver = Driver(port(self.simulator), TINY)
 
     def run(self, stream, on_poll=lambda retired: None):
@@ -177,7 +178,7 @@ def test_the_slowest_memory_is_not_taken_for_silent():
 
 
 def test_other_hardware_is_refused():
-    simulator = Simulator(TINY)
+    simulator = Simulator(TINY, harness_library(TINY))
     with pytest.raises(GemmateError, match=f"its fingerprint is {fingerprint(TINY):#010x}"):
         Driver(simulator, replace(TINY, block_in=8))
     simulator.read = lambda offset: 0
@@ -187,4 +188,4 @@ def test_other_hardware_is_refused():
 
 def test_a_refused_access_is_an_error():
     with pytest.raises(GemmateError, match="refused a write at offset 0x0"):
-        Simulator(TINY).write(REGISTERS["magic"].offset, 0)
+        Simulator(TINY, harness_library(TINY)).write(REGISTERS["magic"].offset, 0)

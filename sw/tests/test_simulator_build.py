@@ -1,8 +1,14 @@
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import pytest
+
+import gemmate
 from configs import TINY
 from gemmate.devices.verilator import build
+from gemmate.devices.verilator.training import training_job
 from gemmate.tools.cache import cache_folder
 
 
@@ -29,3 +35,12 @@ def test_an_edit_to_any_source_names_another_library(tmp_path, monkeypatch):
     assert len(set(libraries)) == 5
     assert build.harness_library(TINY) == libraries[-1]
     assert libraries[-1].is_relative_to(cache_folder())
+
+
+@pytest.mark.parametrize(("block_in", "block_out"), [(2, 64), (64, 2), (8, 64), (64, 8), (16, 32)])
+def test_the_training_job_fits_the_least_buffers(block_in, block_out):
+    weight_kib = max(4 * max(block_in, 8) * block_out >> 10, 1)
+    buffers = {"input_kib": 1, "output_kib": 1, "weight_kib": weight_kib}
+    config = replace(TINY, block_in=block_in, block_out=block_out, **buffers)
+    with gemmate.open_device("golden", config) as device:
+        assert np.any(device.run(training_job(config), {}).outputs["result"])

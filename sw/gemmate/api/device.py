@@ -75,8 +75,9 @@ def _golden(config: Config) -> Backend:
 
 def _verilator(config: Config) -> Backend:
     from gemmate.devices.verilator.backend import VerilatorBackend
+    from gemmate.devices.verilator.build import harness_library
 
-    return VerilatorBackend(config)
+    return VerilatorBackend(config, harness_library(config))
 
 
 BACKENDS: dict[str, Callable[[Config], Backend]] = {"golden": _golden, "verilator": _verilator}

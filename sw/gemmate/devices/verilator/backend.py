@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from gemmate.devices.backend import Execution, Progress
 from gemmate.devices.driver import Driver
@@ -15,10 +16,10 @@ from .simulator import Simulator
 
 
 class VerilatorBackend:
-    """The accelerator of ``config``, on the memory that ``config`` names."""
+    """The accelerator that ``library`` holds, on the memory that its ``config`` names."""
 
-    def __init__(self, config: Config) -> None:
-        self._simulator = Simulator(config)
+    def __init__(self, config: Config, library: Path) -> None:
+        self._simulator = Simulator(config, library)
         self._driver = Driver(self._simulator, config)
 
     def execute(

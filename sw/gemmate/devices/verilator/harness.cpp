@@ -139,5 +139,10 @@ int64_t harness_write(void* harness, uint32_t offset, uint32_t value) {
   return h.transact();
 }
 
+#ifdef RECORD_PROFILE
+void __gcov_dump();
+void harness_write_profile() { __gcov_dump(); }
+#endif
+
 }  // extern "C"
 #pragma GCC visibility pop

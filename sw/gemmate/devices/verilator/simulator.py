@@ -7,13 +7,12 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_int64, c_uint32, c_uint64, c_void_p
+from pathlib import Path
 
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.memory import LINE_BYTES, Memory, resolve_memory
-
-from .build import harness_library
 
 _CREDIT_PER_BYTE = 1_000_000
 
@@ -41,8 +40,8 @@ def timing_of(memory: Memory) -> tuple[int, ...]:
 class Simulator:
     """One accelerator, just out of reset, on the config's memory. Time passes only in its calls."""
 
-    def __init__(self, config: Config) -> None:
-        self._library = ctypes.CDLL(str(harness_library(config)))
+    def __init__(self, config: Config, library: Path) -> None:
+        self._library = ctypes.CDLL(str(library))
         for name, (result, arguments) in _SIGNATURES.items():
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments

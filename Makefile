@@ -29,7 +29,7 @@ $(STAMP): pyproject.toml constraints.txt | $(BIN)/pip
 	touch $@
 
 sim: setup ## Run a matmul and a small CNN under cocotb (CONFIG=, TEST=, SEED=, WAVES=1)
-	$(BIN)/python -m tb.sim --config '$(CONFIG)' $(if $(TEST),--test '$(TEST)') \
+	@$(BIN)/python -m tb.sim --config '$(CONFIG)' $(if $(TEST),--test '$(TEST)') \
 		$(if $(SEED),--seed '$(SEED)') $(if $(filter-out 0,$(WAVES)),--waves)
 
 demo: setup ## Classify a photo with ResNet-18 in RTL (CONFIG=)

@@ -25,7 +25,7 @@ BLOCK_BENCHES = (
     *("array", "alu", "epilogue", "compute", "control"),
 )
 
-_QUIET_AND_QUICK = {
+QUIET_AND_QUICK = {
     "COCOTB_LOG_LEVEL": "WARNING",
     "GPI_LOG_LEVEL": "WARNING",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # The bus models' own.
@@ -77,7 +77,7 @@ def run_bench(
     # The runner lets the environment overrule its arguments, and under pytest it judges the run.
     ignored = ("COCOTB_", "WAVES", "GUI", "PYTEST_CURRENT_TEST")
     environment = {key: value for key, value in os.environ.items() if not key.startswith(ignored)}
-    environment |= _QUIET_AND_QUICK | settings.environment(config, figures)
+    environment |= QUIET_AND_QUICK | settings.environment(config, figures)
     with patch.dict(os.environ, environment, clear=True):
         try:
             runner.test(

@@ -19,6 +19,21 @@ _FLIP_FLOP = re.compile(rf"  always @\(posedge ({_NAME})\)\n    ({_NAME}) <= (_\
 _NEXT_VALUE = re.compile(r"  always @\* begin\n    if \(\S+ \) begin end\n((?:    .*\n)+)  end\n")
 _TEMPORARY = re.compile(r"\b_\d+_\b")
 
+_EMPTY_WIRE = re.compile(r"  wire (?:signed )?\[-1:0\] .*;\n")
+_RAM = re.compile(rf"^  reg (?:\[\d+:0\] )?({_NAME}) \[(\d+):0\];$", re.MULTILINE)
+_TRIGGER = re.compile(r"^  reg (\\\$auto\S+ ) = 0;$", re.MULTILINE)
+
+_FOUR_STATE_START = """\
+`ifndef SYNTHESIS
+`ifndef VERILATOR
+  integer start_word;
+  initial begin
+{statements}  end
+`endif
+`endif
+endmodule
+"""
+
 _BYTE_WRITE = r"    if \((.+)\)\n      (.+)\[(\d+):(\d+)\] <= (.+);\n"
 _WRITE_PORT = re.compile(rf"  always @\(posedge (\S+ ?)\) begin\n((?:{_BYTE_WRITE}){{2,}})  end\n")
 
@@ -37,12 +52,33 @@ _WRITE_LOOP = """\
 
 
 def tidy(verilog: str) -> str:
-    """Roll up the byte-wide writes, and waive the lint rules that Yosys's style breaks."""
+    """Reshape each module, and waive the lint rules that Yosys's style breaks."""
     waivers = "".join(
         f"/* verilator lint_off {rule} */ // {why}\n" for rule, why in _WAIVERS.items()
     )
-    body = _MODULE.sub(lambda module: _roll_writes(_join_registers(module[0])), verilog)
+    body = _MODULE.sub(
+        lambda module: _start_known(_roll_writes(_join_registers(module[0]))),
+        _EMPTY_WIRE.sub("", verilog),
+    )
     return f"/* verilator lint_save */\n{waivers}{body}/* verilator lint_restore */\n"
+
+
+def _start_known(module: str) -> str:
+    """Keep X out of a four-state simulation.
+
+    The circuit multiplies unwritten RAM by zero, which there gives X, so RAMs start as zeros. And
+    in SystemVerilog, an initial value does not wake the ``always @*`` blocks, so a change must.
+    """
+    statements = [
+        f"    for (start_word = 0; start_word <= {last}; start_word = start_word + 1)\n"
+        f"      {name}[start_word] = 0;\n"
+        for name, last in _RAM.findall(module)
+    ]
+    statements += [f"    {name} <= 1;\n" for name in _TRIGGER.findall(module)]
+    if not statements:
+        return module
+    start = _FOUR_STATE_START.format(statements="".join(statements))
+    return module.removesuffix("endmodule\n") + start
 
 
 def _join_registers(module: str) -> str:

@@ -51,7 +51,7 @@ def convert(component: wiring.Component, *, name: str) -> str:
 
 
 def _forget_initial_values(fragment: Fragment) -> None:
-    """Nothing depends on what a memory holds at first, and Amaranth would spell out every bit."""
+    """No result depends on what a memory holds at first, and Amaranth would spell out every bit."""
     if isinstance(fragment, MemoryInstance):
         fragment._data._init._raw.clear()
     for child, *_ in fragment.subfragments:

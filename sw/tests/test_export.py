@@ -5,13 +5,12 @@ import sys
 
 import pytest
 
+from configs import RTL_CONFIGS, TINY
 from gemmate.flows.export import export
 from gemmate.tools.programs import VERILATOR, YOSYS, require
-from gemmate_hw.spec.config import Config, config_from_dict
+from gemmate_hw.spec.config import config_from_dict
 from gemmate_hw.spec.job import fingerprint, pack_descriptor
 from gemmate_hw.spec.registers import REGISTERS
-
-TINY = Config.load("tiny")
 
 USER_PROGRAM = r"""
 #include <stdio.h>
@@ -48,8 +47,10 @@ def folder(tmp_path_factory):
     return path
 
 
-def test_verilator_lints_it(folder):
-    assert "%Warning" not in require(VERILATOR).run(["--lint-only", "gemmate.v"], folder=folder)
+@pytest.mark.parametrize("name", RTL_CONFIGS)
+def test_verilator_lints_it(name, tmp_path):
+    export(RTL_CONFIGS[name], tmp_path)
+    assert "%Warning" not in require(VERILATOR).run(["--lint-only", "gemmate.v"], folder=tmp_path)
 
 
 def test_yosys_reads_it(folder):

@@ -183,6 +183,28 @@ def test_a_mistake_gets_one_line_and_costs_nothing(cli, tmp_path, monkeypatch, l
     assert (outcome.out, files()) == ("", before)
 
 
+def test_a_refused_model_gets_a_line_for_each_cause(cli):
+    model = QdqModel()
+    model.output(model.conv(model.conv(model.input((1, 3, 12, 12)), 2), 2))
+    first, second = (node for node in model.nodes if node.op_type == "Conv")
+    first.op_type, second.op_type, second.name = "Cosh", "Sinh", "\x1b[2J\n  "
+    model.save("odd.onnx")
+    heading, *causes = cli("compile odd.onnx -o odd.gmx", 1).err.splitlines()
+    assert heading.endswith("these parts cannot run:")
+    assert [line.split()[0] for line in causes] == ["Cosh", "Sinh"]
+    assert r"\x1b[2J\n" in causes[1]
+
+
+def test_ctrl_c_during_start_up(cli, monkeypatch):
+    class Interrupted:
+        def __getattr__(self, name):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "gemmate.cli.group", Interrupted())
+        assert cli("--help", 130).err == "gemmate: interrupted\n"
+
+
 def test_a_models_names_stay_text(cli):
     name = "[/red]\x1b[2J\n:smile: é"
     model = QdqModel()

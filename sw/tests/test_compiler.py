@@ -26,7 +26,7 @@ def check(graph, inputs, config, device_name="golden"):
     with gemmate.open_device(device_name, config) as device:
         outputs = device.run(program, inputs).outputs
     for name, expected in reference.run(graph, inputs).items():
-        np.testing.assert_array_equal(outputs[name], expected, str(plan_graph(graph, config)))
+        np.testing.assert_array_equal(outputs[name], expected)
     return program
 
 

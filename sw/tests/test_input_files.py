@@ -77,17 +77,21 @@ HUGE = saved(
     np.lib.format.write_array_header_1_0, {"descr": "i1", "fortran_order": False, "shape": (2**50,)}
 )
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64), np.uint8))
+OPEN_HEADER = saved(np.save, GOOD).replace(b"}", b" ", 1)
 BAD_FILES = {
     "shape.npy": (saved(np.save, GOOD[0]), r"has shape \[1, 4, 4\]"),
     "type.npy": (saved(np.save, GOOD.astype(float)), "has type float64"),
     "pickle.npy": (saved(np.save, GOOD.astype(object)), "not a readable .npy"),
     "empty.npy": (b"", "not a readable .npy"),
     "huge.npy": (HUGE, "not a readable .npy"),
+    "header.npy": (OPEN_HEADER, "not a readable .npy"),
+    "header.npz": (zipped(OPEN_HEADER), "not a readable .npz"),
     "name.npz": (saved(np.savez, y=GOOD), r"no array for the inputs \['x'\]; it holds \['y'\]"),
     "cut.npz": (saved(np.savez, x=GOOD)[:100], "not a readable .npz"),
     "huge.npz": (zipped(HUGE), "not a readable .npz"),
     "unpacks.npz": (zipped(bytes(1 << 20)), "has 1,048,576 bytes"),
     "cut.png": (saved(NOISE.save, "PNG")[:2000], "not a readable image"),
+    "lab.tif": (saved(Image.new("LAB", (4, 4)).save, "TIFF"), "not a readable image"),
     "huge.pgm": (b"P5 10000 10000 255 ", "exceeds limit"),
     "notes.txt": (b"hello", "nor an image"),
 }

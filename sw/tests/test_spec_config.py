@@ -87,3 +87,6 @@ def test_sources_that_cannot_be_read(load, tmp_path):
         Config.load("ultra69")
     with pytest.raises(GemmateError, match="directory"):
         Config.load(tmp_path)
+    for source in (None, 0, Config.load("tiny")):
+        with pytest.raises(GemmateError, match="must be a path"):
+            Config.load(source)

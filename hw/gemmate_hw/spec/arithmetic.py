@@ -49,6 +49,11 @@ class Rounding(IntEnum):
     """At bit 31 and again at the shift: LiteRT's convolutions."""
 
 
+def add_offset_bits(input_bits: int) -> int:
+    """The residual sum's constant holds two products of a factor and a zero point, with room."""
+    return ADD_FACTOR_BITS + input_bits + 7
+
+
 def signed_range(bits: int) -> tuple[int, int]:
     """The least and the greatest value of ``bits`` bits."""
     return -(1 << bits - 1), (1 << bits - 1) - 1

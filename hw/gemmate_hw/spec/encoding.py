@@ -147,7 +147,12 @@ def _compute(geometry: Geometry) -> Format:
                 signed=True,
             ),
             Field("b_factor", factor_bits, "See `a_factor`", signed=True),
-            Field("add_offset", factor_bits + config.input_bits + 7, "See `a_factor`", signed=True),
+            Field(
+                "add_offset",
+                arithmetic.add_offset_bits(config.input_bits),
+                "See `a_factor`",
+                signed=True,
+            ),
             Field("add_shift", arithmetic.ADD_SHIFT_BITS, "See `a_factor`"),
             level("add_low", "That sum's clamp, like `low`"),
             level("add_high", "See `add_low`"),

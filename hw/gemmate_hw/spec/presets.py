@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .config import Config, config_from_dict
-from .errors import GemmateError
+from .errors import GemmateError, check_path
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -29,6 +29,7 @@ def preset_files() -> dict[str, Path]:
 
 def read_config(source: str | os.PathLike[str]) -> Config:
     """A preset, or a user's file laid over its base."""
+    check_path("source", source)
     presets = preset_files()
     try:
         if isinstance(source, str) and source in presets:

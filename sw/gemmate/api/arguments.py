@@ -18,8 +18,3 @@ def as_config(config: Config | PathLike) -> Config:
     if not isinstance(config, str | os.PathLike):
         raise GemmateError(f"config = {config!r:.80}: must be a Config, a preset's name or a path")
     return Config.load(config)
-
-
-def check_path(what: str, path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise GemmateError(f"{what} is a {type(path).__name__}; it must be a path")

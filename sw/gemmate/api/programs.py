@@ -8,9 +8,9 @@ from gemmate.compiler.network import check_widths, compile_graph
 from gemmate.program import gmx
 from gemmate.program.program import Program
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.errors import GemmateError, check_path
 
-from .arguments import PathLike, as_config, check_path
+from .arguments import PathLike, as_config
 
 
 def compile(model_path: PathLike, config: Config | PathLike) -> Program:

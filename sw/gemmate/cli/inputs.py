@@ -6,7 +6,6 @@ import io
 import math
 import warnings
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -55,7 +54,9 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
 def _read_npy(path: Path) -> Array:
     try:
         return np.lib.format.open_memmap(path, "r")  # Its shape is checked before it is read.
-    except ValueError as error:
+    except OSError:
+        raise
+    except Exception as error:  # numpy's header parser raises many kinds.
         raise GemmateError(f"not a readable .npy file: {error}") from None
 
 
@@ -75,14 +76,9 @@ def _read_npz(path: Path, ports: Mapping[str, Port]) -> dict[str, Array]:
                 with archive.open(members[name]) as member:
                     inputs[name] = np.lib.format.read_array(member, allow_pickle=False)
             return inputs
-    except (
-        ValueError,
-        EOFError,
-        MemoryError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (GemmateError, OSError):
+        raise
+    except Exception as error:  # So do zipfile and its decompressors.
         raise GemmateError(f"not a readable .npz file: {error}") from None
 
 
@@ -95,7 +91,7 @@ def _read_image(path: Path, port: Port) -> Array:
         )
     channels_first = shape[1] in _IMAGE_MODES
     channels, height, width = shape[1:] if channels_first else (shape[3], *shape[1:3])
-    image = ImageOps.fit(_decode(path).convert(_IMAGE_MODES[channels]), (width, height))
+    image = ImageOps.fit(_decode(path, _IMAGE_MODES[channels]), (width, height))
     values = np.asarray(image).reshape(1, height, width, channels)
     if port.dtype.kind == "f":
         mean, std = (x if channels == 3 else x.mean() for x in (_IMAGENET_MEAN, _IMAGENET_STD))
@@ -105,16 +101,16 @@ def _read_image(path: Path, port: Port) -> Array:
     return (values.transpose(0, 3, 1, 2) if channels_first else values).astype(port.dtype)
 
 
-def _decode(path: Path) -> Image.Image:
-    """The picture, upright, with 8 bits a channel."""
+def _decode(path: Path, mode: str) -> Image.Image:
+    """The picture, upright, in one of Pillow's 8-bit modes."""
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("error", Image.DecompressionBombWarning)
         try:
             image = ImageOps.exif_transpose(Image.open(file))
+            if image.mode.startswith("I;16"):  # Pillow's own conversion would clip it.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.convert(mode)
         except Image.UnidentifiedImageError:
             raise GemmateError("neither a .npy, a .npz nor an image in a known format") from None
         except Exception as error:  # Pillow's decoders raise many kinds.
             raise GemmateError(f"not a readable image: {error}") from None
-    if image.mode.startswith("I;16"):  # Pillow's own conversion would clip it.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image

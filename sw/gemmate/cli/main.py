@@ -1,4 +1,4 @@
-"""The entry point, which turns every expected failure into one line."""
+"""The entry point, which turns every expected failure into a short message."""
 
 from __future__ import annotations
 
@@ -9,21 +9,11 @@ from typing import NoReturn
 
 import click
 
-from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
 
-from . import bench, compile, export, inspect, run, setup, synth
 from .text import printable
 
 _SIGNAL_STATUS = 128
-
-
-@click.group(
-    commands=[module.command for module in (setup, export, compile, run, inspect, synth, bench)],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-@click.version_option(package_name="gemmate", message="gemmate %(version)s")
-def gemmate() -> None:
-    """Generate a GEMM accelerator, compile networks for it, and run them in its RTL."""
 
 
 def main() -> None:
@@ -34,12 +24,14 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     try:
+        from .group import gemmate  # Slow enough for Ctrl-C to land in it.
+
         gemmate.main(prog_name="gemmate", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
     except click.ClickException as error:
         _fail(" ".join(error.format_message().split()), error.exit_code)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         _fail("interrupted", _SIGNAL_STATUS + signal.SIGINT)
     except GemmateError as error:
         _fail(str(error))
@@ -50,5 +42,6 @@ def main() -> None:
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    click.echo(f"gemmate: {printable(message)}", err=True)
+    lines = map(printable, message.split(LIST_BREAK))
+    click.echo(f"gemmate: {LIST_BREAK.join(lines)}", err=True)
     sys.exit(status)

@@ -36,9 +36,6 @@ class Plan:
     config: Config
     layers: tuple[LayerPlan, ...]
 
-    def __str__(self) -> str:
-        return "\n".join(f"{plan.layer.name!r} {plan.layer.kind}: {plan}" for plan in self.layers)
-
 
 def plan_layers(layers: Iterable[Layer], config: Config) -> Plan:
     """Tile each layer, and stop at the one that makes the stream too long."""

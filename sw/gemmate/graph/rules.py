@@ -32,7 +32,7 @@ MAX_WINDOW = 1 << 16
 """The greatest kernel size, stride, dilation or pad."""
 INT32_MIN, INT32_MAX = signed_range(32)
 
-_ADD_OFFSET_BITS = 40
+_ADD_OFFSET_BITS = arithmetic.add_offset_bits(input_bits=8)
 
 
 def check_size(what: str, shape: Sequence[int]) -> None:

@@ -10,14 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.errors import GemmateError, check_path
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file, which takes the place of ``path`` if the block ends well."""
-    if not isinstance(path, str | os.PathLike):
-        raise GemmateError(f"path is a {type(path).__name__}; it must be a path")
+    check_path("path", path)
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:

@@ -88,7 +88,7 @@ def _dtype(what: str, code: int, allowed: tuple[int, ...]) -> np.dtype[Any]:
     if code not in allowed:
         names = {value: name.lower() for name, value in TensorProto.DataType.items()}
         raise GemmateError(
-            f"{what} has type {names.get(code, code)}; "
-            f"supported: {', '.join(names[code] for code in allowed)}"
+            f"{what} has type {names.get(code, code)}; a model must be quantised to 8 bits, and "
+            f"this must be one of {', '.join(names[code] for code in allowed)}"
         )
     return np.dtype(helper.tensor_dtype_to_np_dtype(code))

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from gemmate.graph.model import Graph
-from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
 
 from ..arithmetic import Grid
 from ..builder import GraphBuilder
@@ -161,7 +161,7 @@ class _Reader:
             f"{op_name} {', '.join(nodes)}: {reason}" if nodes else reason
             for (op_name, reason), nodes in self._problems.items()
         ]
-        return "\n  ".join([heading + ":" * bool(lines), *lines])
+        return LIST_BREAK.join([heading + ":" * bool(lines), *lines])
 
 
 def _name(node: onnx.NodeProto) -> str:

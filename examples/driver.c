@@ -12,7 +12,8 @@ void wait_for_interrupt(void); /* It may return early. */
 int accelerator_open(void) {
   if (control_read(GEMMATE_REG_MAGIC) != GEMMATE_MAGIC) return -1;
   if (control_read(GEMMATE_REG_FINGERPRINT) != GEMMATE_FINGERPRINT) return -1;
-  control_write(GEMMATE_REG_IRQ_ENABLE, GEMMATE_IRQ_ENABLE_DONE_MASK);
+  control_write(GEMMATE_REG_IRQ_ENABLE,
+                GEMMATE_IRQ_ENABLE_DONE_MASK | GEMMATE_IRQ_ENABLE_TIMEOUT_MASK);
   return 0;
 }
 
@@ -26,15 +27,19 @@ void accelerator_describe(gemmate_descriptor *job, uint64_t code_address, uint32
   for (unsigned i = 0; i < count && i < GEMMATE_REGIONS; ++i) job->regions[i] = regions[i];
 }
 
-/* Clean the job's memory from the cache first. Returns 0, or a GEMMATE_CAUSE_... */
+/* Clean the job's memory from the cache first. Returns 0, or a GEMMATE_CAUSE_...
+   After GEMMATE_CAUSE_TIMEOUT, keep that memory until the job has ended. */
 uint32_t accelerator_run(uint64_t descriptor_address) {
+  if (control_read(GEMMATE_REG_STATUS) & GEMMATE_STATUS_FULL_MASK) return GEMMATE_CAUSE_FULL;
   control_write(GEMMATE_REG_JOB_HIGH, (uint32_t)(descriptor_address >> 32));
   control_write(GEMMATE_REG_JOB, (uint32_t)descriptor_address);
   uint32_t ticket = control_read(GEMMATE_REG_JOBS_QUEUED);
   for (;;) {
     /* Clear before looking, so that a job that ends in between raises the interrupt again. */
-    control_write(GEMMATE_REG_IRQ_STATUS, GEMMATE_IRQ_STATUS_DONE_MASK);
+    control_write(GEMMATE_REG_IRQ_STATUS,
+                  GEMMATE_IRQ_STATUS_DONE_MASK | GEMMATE_IRQ_STATUS_TIMEOUT_MASK);
     if (control_read(GEMMATE_REG_JOBS_ENDED) == ticket) break;
+    if (control_read(GEMMATE_REG_STATUS) & GEMMATE_STATUS_SILENT_MASK) return GEMMATE_CAUSE_TIMEOUT;
     wait_for_interrupt();
   }
   if (!(control_read(GEMMATE_REG_STATUS) & GEMMATE_STATUS_FAULT_MASK)) return 0;

@@ -24,7 +24,7 @@ class Control(wiring.Component):
     """Run queued jobs on the core one after another, and serve the registers of ``spec.registers``.
 
     The core is in reset between jobs. A job starts two cycles after its register write. After a
-    fault or an abort, it ends only when the ports have nothing open. ``read_beats`` and
+    fault, a timeout or an abort, it ends only when the ports have nothing open. ``read_beats`` and
     ``write_beats`` have a bit for each port, high as a beat moves.
     """
 
@@ -57,11 +57,20 @@ class Control(wiring.Component):
 
         m.submodules.jobs = jobs = Queue(len(self.core.job), depth=registers.JOB_QUEUE_DEPTH)
         address_bits = self._geometry.config.address_bits
-        job_high = Signal(WORD_BITS)
-        with m.If(strobe(slave.write, "job_high")):
-            m.d.sync += job_high.eq(slave.write.data)
-        address = Cat(slave.write.data, job_high)
+        settings = {
+            name: Signal(bits, name=name, init=init)
+            for name, bits, init in (
+                ("job_high", WORD_BITS, 0),
+                ("timeout_cycles", WORD_BITS, registers.DEFAULT_TIMEOUT_CYCLES),
+                ("irq_enable", layout_of(registers.IRQ).size, 0),
+            )
+        }
+        for name, setting in settings.items():
+            with m.If(strobe(slave.write, name)):
+                m.d.sync += setting.eq(slave.write.data)
+        address = Cat(slave.write.data, settings["job_high"])
         m.d.comb += [
+            self.core.timeout_cycles.eq(settings["timeout_cycles"]),
             jobs.i.valid.eq(strobe(slave.write, "job")),
             jobs.i.payload.eq(Cat(address[:address_bits], address[address_bits:].any())),
         ]
@@ -69,22 +78,27 @@ class Control(wiring.Component):
         ends = Signal()
         values: dict[str, Any] = {
             "magic": registers.MAGIC,
-            "job_high": job_high,
+            **settings,
             "fingerprint": fingerprint(self._geometry.config),
             **{f"{q.name.lower()}_retired": self.core.retired[q] for q in QUEUES},
             **self._run(m, jobs, written("command", registers.COMMAND), ends),
             **self._count(m, starts, strobe(slave.read, "mark")),
         }
 
-        enabled = Signal()
-        raised = Signal()
-        with m.If(strobe(slave.write, "irq_enable")):
-            m.d.sync += enabled.eq(written("irq_enable", registers.IRQ).done)
-        m.d.sync += [
-            raised.eq(ends | raised & ~written("irq_status", registers.IRQ).done),
-            self.interrupt.eq(enabled & raised),
+        events = Signal(layout_of(registers.IRQ))
+        raised = values["irq_status"] = Signal.like(settings["irq_enable"], name="irq_status")
+        was_silent = Signal.like(self.core.silent)
+        m.d.comb += [
+            events.done.eq(ends),
+            events.timeout.eq((self.core.silent & ~was_silent).any()),
         ]
-        values |= {"irq_enable": enabled, "irq_status": raised}
+        m.d.sync += [
+            was_silent.eq(self.core.silent),
+            raised.eq(
+                events.as_value() | raised & ~written("irq_status", registers.IRQ).as_value()
+            ),
+            self.interrupt.eq((settings["irq_enable"] & raised).any()),
+        ]
 
         with m.Switch(slave.read.index):
             for name, entry in REGISTERS.items():
@@ -106,6 +120,14 @@ class Control(wiring.Component):
         fault_index = Signal(WORD_BITS)
         queued = Signal(WORD_BITS)
         ended = Signal(WORD_BITS)
+        # An abort waits for a job that has work left, so none is lost between two jobs.
+        aborting = Signal()
+        refused = Signal()
+        work_left = jobs.o.valid | ~self.core_reset & ~core.closing
+        m.d.sync += [
+            aborting.eq((aborting | command.abort) & work_left & (fault.cause == Cause.NONE)),
+            refused.eq(jobs.i.valid & ~jobs.i.ready | refused & ~command.clear),
+        ]
         with m.FSM():
             with m.State("idle"):
                 m.d.comb += jobs.o.ready.eq(~status.fault)
@@ -118,7 +140,7 @@ class Control(wiring.Component):
                 with m.If(core.done):
                     m.d.comb += ends.eq(1)
                     m.next = "idle"
-                with m.Elif((core.fault.cause != Cause.NONE) | command.abort):
+                with m.Elif((core.fault.cause != Cause.NONE) | aborting & ~core.closing):
                     faulted = core.fault.cause != Cause.NONE
                     m.d.sync += [
                         fault.cause.eq(Mux(faulted, core.fault.cause, Cause.ABORT)),
@@ -142,10 +164,13 @@ class Control(wiring.Component):
             status.busy.eq(jobs.o.valid | ~self.core_reset),
             status.full.eq(~jobs.i.ready),
             status.fault.eq(self.core_reset & (fault.cause != Cause.NONE)),
+            status.refused.eq(refused),
+            status.silent.eq(core.silent),
         ]
+        full = fault.shape().const({"cause": Cause.FULL, "stage": Stage.FETCH})
         return {
             "status": status,
-            "fault": fault,
+            "fault": Mux(refused & (fault.cause == Cause.NONE), full, fault),
             "fault_index": fault_index,
             "jobs_queued": queued,
             "jobs_ended": ended,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gemmate.devices.backend import Fault
+from gemmate.devices.backend import Fault, Timeout
 from gemmate.devices.driver import Driver
 from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.simulator import Simulator
@@ -48,9 +48,9 @@ def store(**fields):
 class Rig:
     """Region 0 is in the DRAM, and region 1 is past its end."""
 
-    def __init__(self, memory="ultra96", port=lambda simulator: simulator):
+    def __init__(self, memory="ultra96", port=lambda simulator: simulator, **options):
         self.simulator = Simulator(replace(TINY, memory=memory), harness_library(TINY))
-        self.driver = Driver(port(self.simulator), TINY)
+        self.driver = Driver(port(self.simulator), TINY, **options)
 
     def run(self, stream, on_poll=lambda retired: None):
         code = encoding_of(TINY).encode(stream)
@@ -152,23 +152,14 @@ def test_ctrl_c_aborts_the_job():
 @pytest.mark.parametrize(
     ("latency", "message"),
     [
-        ("read_latency_cycles", "m_axi_0 does not answer fetch"),
-        ("write_latency_cycles", "m_axi_2 does not answer store"),
+        ("read_latency_cycles", r"fetch instruction 0: .* \(m_axi_0\)"),
+        ("write_latency_cycles", r"store instruction 0: .* \(m_axi_2\)"),
     ],
 )
 def test_a_silent_port_is_named(latency, message):
-    class Hasty:
-        """Time passes far slower than the driver believes, so a slow memory seems dead."""
-
-        def __init__(self, simulator):
-            self.read, self.write = simulator.read, simulator.write
-            self.pause = lambda cycles: simulator.pause(1)
-
-    rig = Rig(replace(MEMORIES["ideal"], **{latency: 10_000}), port=Hasty)
-    with pytest.raises(GemmateError, match=f"nothing has moved for .* cycles: {message}$"):
+    rig = Rig(replace(MEMORIES["ideal"], **{latency: 10_000}), timeout_cycles=1000)
+    with pytest.raises(Timeout, match=f"the job stopped at {message}$"):
         rig.run([load(), store()])
-    with pytest.raises(GemmateError, match="an earlier job cannot stop"):
-        rig.driver.settle()
 
 
 def test_the_slowest_memory_is_not_taken_for_silent():

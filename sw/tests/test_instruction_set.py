@@ -64,7 +64,7 @@ def draw(member: Member, config: Config, count: int = SAMPLES) -> tuple[Sampler,
     with needing(member, "its queues", "`OPCODES`"):
         task = next(sampler.drafts(member))
     if isinstance(task, Compute):
-        with needing(member, "its limits", "`checker.check_compute`"), suppress(GemmateError):
+        with needing(member, "its limits", "`compute_limits`"), suppress(GemmateError):
             check_compute(sampler.elements, task)
     with needing(member, MEANING, "the golden device" if type(member) is Opcode else "`ALU_OPS`"):
         return sampler, sampler.samples(member, count)

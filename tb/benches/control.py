@@ -13,6 +13,7 @@ from gemmate_hw.spec.job import fingerprint
 from gemmate_hw.spec.registers import (
     CONTROL_ADDRESS_BITS,
     COUNTERS,
+    DEFAULT_TIMEOUT_CYCLES,
     JOB_QUEUE_DEPTH,
     MAGIC,
     MARK_DEPTH,
@@ -76,7 +77,8 @@ async def register_map(dut, stalls):
         for name in ("job", "irq_enable", "magic"):
             await registers.write(name, 1, strobes=0)
         zeros = {name: 0 for name in accesses if accesses[name] is not Access.WRITE}
-        await bench.expect(**zeros | {"magic": MAGIC, "fingerprint": fingerprint(bench.config)})
+        fixed = {"magic": MAGIC, "fingerprint": fingerprint(bench.config)}
+        await bench.expect(**zeros | fixed | {"timeout_cycles": DEFAULT_TIMEOUT_CYCLES})
         assert not bench.running() and not bench.pins.interrupt.get()
 
 
@@ -114,6 +116,9 @@ async def job_queue(dut):
         await bench.expect_status("busy", "full")
         with pytest.raises(AXIProtocolError, match="SLVERR"):
             await bench.registers.write("job", 0)
+        await bench.expect_status("busy", "full", "refused")
+        assert await bench.registers.fields("fault") == {"cause": Cause.FULL, "stage": Stage.FETCH}
+        await bench.registers.flag("command", "clear")
         for ended, address in enumerate(addresses):
             await bench.started(address)
             await bench.expect(jobs_queued=len(addresses), jobs_ended=ended)

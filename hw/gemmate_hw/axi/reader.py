@@ -21,7 +21,8 @@ class Reader(wiring.Component):
     Every burst has ID 0, so beats return in order and a queue of owners steers them. One burst
     and one beat pass a cycle, each with a cycle's latency. A client that holds back a beat holds
     back the others' too. With ``halt``, no burst starts and beats are dropped; ``quiet`` then says
-    that the bus has nothing open.
+    that the bus has nothing open. ``waiting`` has the bit of the oldest open burst's client, in
+    each cycle in which the slave neither takes an address nor offers a beat.
     """
 
     def __init__(self, *, geometry: Geometry, clients: int) -> None:
@@ -34,6 +35,7 @@ class Reader(wiring.Component):
                 "bus": Out(axi_read(geometry)),
                 "halt": In(1),
                 "quiet": Out(1),
+                "waiting": Out(clients),
             }
         )
 
@@ -81,6 +83,8 @@ class Reader(wiring.Component):
             owners.o.ready.eq(fires(beats.i) & bus.rlast),
             self.quiet.eq(~owners.o.valid),
         ]
+        with m.If(owners.o.valid & ~bus.rvalid & ~(bus.arvalid & bus.arready)):
+            m.d.comb += self.waiting.eq(arrived.owner)
         for client, owns in zip(self.clients, held.owner, strict=True):
             m.d.comb += [
                 client.beats.valid.eq(beats.o.valid & owns & ~self.halt),

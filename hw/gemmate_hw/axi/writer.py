@@ -39,7 +39,8 @@ class Writer(wiring.Component):
     A burst starts only when all its beats are here, so it never holds the bus idle and can always
     be finished. W is offered a cycle after AW, whether or not that is taken. ``retire`` and
     ``mark`` pulse a cycle after the response; an error sets ``fault`` for good instead. With
-    ``halt``, no burst starts; ``quiet`` then says that the bus has nothing open.
+    ``halt``, no burst starts; ``quiet`` then says that the bus has nothing open. ``waiting``: a
+    burst is open, and in this cycle the slave neither takes anything nor answers.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:
@@ -53,6 +54,7 @@ class Writer(wiring.Component):
                 "fault": Out(range(len(Cause))),
                 "halt": In(1),
                 "quiet": Out(1),
+                "waiting": Out(1),
             }
         )
 
@@ -105,7 +107,9 @@ class Writer(wiring.Component):
             m.d.sync += bus.wvalid.eq(0)
 
         oldest = endings.o.payload
+        heard = bus.awvalid & bus.awready | bus.wvalid & bus.wready | bus.bvalid
         m.d.comb += [
+            self.waiting.eq(bus.bready & ~heard),
             bus.bready.eq(endings.o.valid & ~oldest.on_chip),
             endings.o.ready.eq(oldest.on_chip | bus.bvalid),
             self.quiet.eq(~endings.o.valid),

@@ -15,6 +15,7 @@ from ..streams import Queue
 from .accumulators import Accumulators, Slicer
 from .array import MacArray
 from .buffers import buffer_read_port
+from .runs import FAULT
 from .sequencer import Sequencer, compute_layout
 from .writeback import Writeback, writeback_ports
 
@@ -24,7 +25,7 @@ class Compute(wiring.Component):
 
     Only the sequencer waits. Behind it, every signal is delayed to meet its data, settings
     included, so the array does not drain between instructions. ``retire`` is high as an
-    instruction's last slice leaves the epilogue.
+    instruction's last slice leaves the epilogue. ``range_fault`` is the sequencer's.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:
@@ -33,6 +34,7 @@ class Compute(wiring.Component):
             {
                 "i": In(stream.Signature(compute_layout(geometry))),
                 "retire": Out(1),
+                "range_fault": Out(FAULT),
                 "input": Out(buffer_read_port(geometry, Buffer.INPUT)),
                 "weight": Out(buffer_read_port(geometry, Buffer.WEIGHT)),
                 **writeback_ports(geometry),
@@ -70,6 +72,7 @@ class Compute(wiring.Component):
             slicer.i.valid.eq(results.o.ready),
             slicer.i.payload.eq(results.o.payload),
             self.retire.eq(writeback.retire),
+            self.range_fault.eq(sequencer.fault),
         ]
         for name in ("zero_point", "valid", "lanewise", "unweighted"):
             m.d.comb += getattr(array, name).eq(delay(m, step[name], timing.INPUT_CYCLES, name))

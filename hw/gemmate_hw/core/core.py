@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Mux, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from ..axi.reader import Reader
 from ..axi.signatures import axi
+from ..axi.watchdog import Watchdog
 from ..axi.writer import Writer
 from ..parts import register
-from ..spec.bitfields import WORD_BYTES
+from ..spec.bitfields import WORD_BITS, WORD_BYTES
 from ..spec.encoding import TOKEN_BITS, encoding_of
 from ..spec.geometry import PORT_STAGES, QUEUES, Geometry, Stage, log2
 from ..spec.registers import Cause
@@ -30,8 +31,11 @@ def core_control(geometry: Geometry) -> wiring.Signature:
     return wiring.Signature(
         {
             "job": Out(job_bits(geometry)),
+            "timeout_cycles": Out(WORD_BITS),
+            "silent": In(geometry.config.memory_ports),
             "halt": Out(1),
             "quiet": In(1),
+            "closing": In(1),
             "done": In(1),
             "fault": In(FAULT),
             "fault_stage": In(range(len(Stage))),
@@ -47,6 +51,8 @@ class Core(wiring.Component):
     """Coming out of reset, run the one job at ``job``, and then hold ``done`` or ``fault``.
 
     With ``halt``, no new burst starts. Once the ports are ``quiet`` too, a reset is safe.
+    ``closing``: every instruction has retired, and at most the closing write is left. ``silent``
+    has a bit for each port that has not answered for ``timeout_cycles``, which is also a fault.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:
@@ -67,10 +73,12 @@ class Core(wiring.Component):
         add_buffers(m, geometry, load=load, weights=weights, compute=compute, store=store)
         for mover, lookup in zip(movers.values(), fetch.regions, strict=True):
             wiring.connect(m, mover.region, lookup)
-        self._add_ports(m, {Stage.FETCH: fetch, Stage.LOAD: load, Stage.WEIGHTS: weights}, writer)
+        clients = {Stage.FETCH: fetch, Stage.LOAD: load, Stage.WEIGHTS: weights}
+        silent = self._watch(m, self._add_ports(m, clients, writer))
 
         encoding = encoding_of(geometry.config)
-        for stage, unit in {**movers, Stage.COMPUTE: compute}.items():
+        units = {**movers, Stage.COMPUTE: compute}
+        for stage, unit in units.items():
             bits = encoding.compute if stage is Stage.COMPUTE else encoding.transfer
             m.submodules[f"{stage.name.lower()}_queue"] = queue = InstructionQueue(bits=bits)
             wiring.connect(m, fetch.o[stage], queue.i)
@@ -89,11 +97,15 @@ class Core(wiring.Component):
             control.stalled[Stage.FETCH].eq(fetch.stalled),
         ]
 
-        faults = [(Stage.FETCH, fetch.fault.cause, fetch.fault.index)]
-        for stage, mover in movers.items():
-            bus_fault = writer.fault if stage is Stage.STORE else mover.bus_fault
-            faults.append((stage, mover.range_fault.cause, mover.range_fault.index))
-            faults.append((stage, bus_fault, control.retired[stage]))
+        def or_timeout(stage: Stage, cause: Value) -> Value:
+            return Mux(silent[stage], Cause.TIMEOUT, cause)
+
+        faults = [(Stage.FETCH, or_timeout(Stage.FETCH, fetch.fault.cause), fetch.fault.index)]
+        for stage, unit in units.items():
+            faults.append((stage, unit.range_fault.cause, unit.range_fault.index))
+            if stage in movers:
+                bus_fault = writer.fault if stage is Stage.STORE else unit.bus_fault
+                faults.append((stage, or_timeout(stage, bus_fault), control.retired[stage]))
         for stage, cause, index in faults:
             with m.If(cause != Cause.NONE):
                 m.d.sync += [
@@ -105,17 +117,23 @@ class Core(wiring.Component):
         self._finish(m, fetch, store, writer)
         return m
 
-    def _add_ports(self, m: Module, clients: dict[Stage, Any], writer: Writer) -> None:
-        """Put each stage's master on its port. Channels that no stage uses stay at zero."""
-        halves = []
+    def _add_ports(
+        self, m: Module, clients: dict[Stage, Any], writer: Writer
+    ) -> dict[Stage, Value]:
+        """Put each stage's master on its port, and give whether each waits for an answer.
+
+        Channels that no stage uses stay at zero.
+        """
+        halves, waiting = [], {Stage.STORE: writer.waiting}
         for index, stages in enumerate(PORT_STAGES[len(self.ports)]):
             if Stage.STORE in stages:
                 halves.append((writer, self.ports[index]))
-            if readers := [clients[stage] for stage in stages if stage in clients]:
+            if readers := [stage for stage in stages if stage in clients]:
                 reader = Reader(geometry=self._geometry, clients=len(readers))
                 m.submodules[f"reader{index}"] = reader
-                for client, port in zip(readers, reader.clients, strict=True):
-                    wiring.connect(m, client.memory, port)
+                for stage, port, waits in zip(readers, reader.clients, reader.waiting, strict=True):
+                    wiring.connect(m, clients[stage].memory, port)
+                    waiting[stage] = waits
                 halves.append((reader, self.ports[index]))
         for half, port in halves:
             m.d.comb += half.halt.eq(self.control.halt)
@@ -123,11 +141,24 @@ class Core(wiring.Component):
                 inner, outer = getattr(half.bus, name), getattr(port, name)
                 m.d.comb += outer.eq(inner) if member.flow is Out else inner.eq(outer)
         m.d.comb += self.control.quiet.eq(Cat(half.quiet for half, _ in halves).all())
+        return waiting
+
+    def _watch(self, m: Module, waiting: dict[Stage, Value]) -> dict[Stage, Value]:
+        """Whether each stage has waited for too long."""
+        m.submodules.watchdog = watchdog = Watchdog(bits=len(waiting))
+        silent = dict(zip(waiting, watchdog.silent, strict=True))
+        ports = [[silent[stage] for stage in stages] for stages in PORT_STAGES[len(self.ports)]]
+        m.d.comb += [
+            watchdog.limit_cycles.eq(self.control.timeout_cycles),
+            watchdog.waiting.eq(Cat(*waiting.values())),
+            self.control.silent.eq(Cat(Cat(stages).any() for stages in ports)),
+        ]
+        return silent
 
     def _finish(self, m: Module, fetch: Fetch, store: Store, writer: Writer) -> None:
         """Once every instruction has retired, make the descriptor's closing write."""
         bus_bytes, head = self._geometry.bus_bytes, fetch.head
-        drained = Signal()
+        drained = self.control.closing
         m.d.sync += drained.eq(fetch.done & (Cat(fetch.dispatched) == Cat(self.control.retired)))
         lane = head.notify_address[log2(WORD_BYTES) : log2(bus_bytes)]
         strobe = Cat((lane == at).replicate(WORD_BYTES) for at in range(bus_bytes // WORD_BYTES))

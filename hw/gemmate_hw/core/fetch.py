@@ -11,7 +11,7 @@ from amaranth.lib.wiring import In, Out
 from ..axi.signatures import read_client
 from ..parts import pass_through
 from ..spec.bitfields import WORD_BITS
-from ..spec.encoding import TOKEN_BITS, encoding_of
+from ..spec.encoding import TOKEN_BITS
 from ..spec.geometry import QUEUES, Geometry
 from ..spec.job import DESCRIPTOR_BYTES, DESCRIPTOR_WORDS, JOB_ALIGN_BYTES
 from ..spec.registers import Cause
@@ -56,7 +56,7 @@ class Fetch(wiring.Component):
         m.submodules.descriptor = descriptor = Descriptor(
             geometry=geometry, lookups=len(self.regions)
         )
-        m.submodules.dispatcher = dispatcher = Dispatcher(encoding=encoding_of(geometry.config))
+        m.submodules.dispatcher = dispatcher = Dispatcher(geometry=geometry)
         wiring.connect(m, reader.memory, wiring.flipped(self.memory))
         pass_through(m, descriptor.regions, self.regions)
         pass_through(m, dispatcher.o, self.o)

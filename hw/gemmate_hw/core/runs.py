@@ -93,10 +93,10 @@ class RunWalker(wiring.Component):
         with m.If(advance):
             m.d.sync += valid.eq(valid << 1 | nest.o.valid)
 
-        # Stages 1 and 2: addresses. The local one has a spare bit, to show an overrun.
+        # Stages 1 and 2: addresses. Each has a spare bit, to show an overrun.
         local_bits = len(instruction.local_base) + 1
         _, s2_local = walk(m, nest, "local", bits=local_bits, enable=advance)
-        s1_step, s2_offset = walk(m, nest, "remote", bits=OFFSET_BITS, enable=advance)
+        s1_step, s2_offset = walk(m, nest, "remote", bits=OFFSET_BITS + 1, enable=advance)
         run = Signal(run_layout(self._geometry))
         fill, copy = instruction.opcode == Opcode.FILL, instruction.opcode == Opcode.COPY
         m.d.comb += [

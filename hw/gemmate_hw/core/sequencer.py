@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import copy_fields, delay, delay_valid, fires, layout_of
-from ..spec.encoding import encoding_of
+from ..parts import copy_fields, delay, delay_valid, fires, layout_of, register
+from ..spec.encoding import TOKEN_BITS, encoding_of
 from ..spec.geometry import Geometry, log2
 from ..spec.isa import OUTPUT_LOOPS, Opcode, Source, Target
+from ..spec.registers import Cause
 from ..spec.timing import ACC_HAZARD_CYCLES, RAW_HAZARD_CYCLES
+from .bounds import ADDRESS_CYCLES, overruns
 from .nest import Nest, walk
+from .runs import FAULT
 
 SLICE_PATTERNS = ("dest", "acc", "residual", "scale")
 """Patterns that count slices. They move only with the output loops."""
-
-_ADDRESS_CYCLES = 2
 
 
 def compute_layout(geometry: Geometry) -> data.StructLayout:
@@ -63,7 +64,9 @@ class Sequencer(wiring.Component):
 
     This is the only place where compute waits. A reduction's last step is held until the slices
     of the one before have left, and for the hazard cycles of ``spec.timing`` where they apply.
-    ``result`` is valid with a step that has ``finish``.
+    ``result`` is valid with a step that has ``finish``. Two cycles after a step that leaves a
+    buffer, ``fault`` holds for good. The steps go on, so the core must be halted before that one's
+    result is written.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:
@@ -73,6 +76,7 @@ class Sequencer(wiring.Component):
                 "i": In(stream.Signature(compute_layout(geometry))),
                 "o": Out(stream.Signature(step_layout(geometry), always_ready=True)),
                 "result": Out(result_layout(geometry)),
+                "fault": Out(FAULT),
             }
         )
 
@@ -123,11 +127,29 @@ class Sequencer(wiring.Component):
             result.last.eq(point.at_end.all()),
         ]
         m.d.comb += [
-            self.o.valid.eq(delay_valid(m, fires(nest.o), _ADDRESS_CYCLES, "valid")),
-            self.o.payload.eq(delay(m, step, _ADDRESS_CYCLES, "step")),
-            self.result.eq(delay(m, result, _ADDRESS_CYCLES, "result")),
+            self.o.valid.eq(delay_valid(m, fires(nest.o), ADDRESS_CYCLES, "valid")),
+            self.o.payload.eq(delay(m, step, ADDRESS_CYCLES, "step")),
+            self.result.eq(delay(m, result, ADDRESS_CYCLES, "result")),
         ]
+        addresses = {}
         for view, names in ((self.o.payload, ("input", "weight")), (self.result, SLICE_PATTERNS)):
             for name in names:
-                m.d.comb += view[name].eq(walk(m, nest, name, bits=len(view[name]))[1])
+                _, addresses[name] = walk(m, nest, name, bits=len(view[name]) + 1)
+                m.d.comb += view[name].eq(addresses[name])
+        self._report(m, overruns(m, geometry, instruction, step.valid, addresses))
         return m
+
+    def _report(self, m: Module, overrun: Value) -> None:
+        """Count the instructions up to the first that overruns."""
+        index = Signal(TOKEN_BITS)
+        stopped = Signal()
+        last = register(m, self.result.last, "checked_last")
+        m.d.comb += [
+            self.fault.cause.eq(Mux(stopped, Cause.BUFFER, Cause.NONE)),
+            self.fault.index.eq(index),
+        ]
+        with m.If(delay_valid(m, self.o.valid, 1, "checked") & ~stopped):
+            with m.If(overrun):
+                m.d.sync += stopped.eq(1)
+            with m.Elif(last):
+                m.d.sync += index.eq(index + 1)

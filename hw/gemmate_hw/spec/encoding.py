@@ -95,8 +95,8 @@ def _transfer(geometry: Geometry) -> Format:
 
 def _compute(geometry: Geometry) -> Format:
     config, size = geometry.config, geometry.size_bytes
-    slices = {buffer: size[buffer] // geometry.access_bytes[buffer] for buffer in Buffer}
-    output_slices = size[Buffer.OUTPUT] // (geometry.slice_lanes * geometry.element_bytes)
+    slices = {buffer: geometry.slices(buffer) for buffer in Buffer}
+    dest_slices = max(geometry.activation_slices, slices[Buffer.ACC])
 
     def level(name: str, doc: str) -> Field:
         return Field(name, config.input_bits, doc, signed=True)
@@ -123,7 +123,7 @@ def _compute(geometry: Geometry) -> Format:
                 "Element of the input buffer that is `x[0]`",
             ),
             *_pattern("weight", log2(geometry.weight_tiles), COMPUTE_LOOPS, "Weight tile `w`"),
-            *output("dest", max(output_slices, slices[Buffer.ACC]), "Slice of the target"),
+            *output("dest", dest_slices, "Slice of the target"),
             *output("acc", slices[Buffer.ACC], "Slice of the accumulator buffer to read"),
             *output("residual", slices[Buffer.RESIDUAL], "Slice of the residual buffer"),
             *output("scale", slices[Buffer.SCALE], "Slice of the scale buffer"),
@@ -166,6 +166,19 @@ def _compute(geometry: Geometry) -> Format:
             Field("table", log2(TABLES), "Which table"),
         )
     )
+
+
+def compute_limits(geometry: Geometry, opcode: Opcode) -> dict[str, tuple[int, int]]:
+    """The least and the greatest legal value of each field that can hold an illegal one."""
+    config = geometry.config
+    valid, lanes, reduce = {
+        Opcode.GEMM: ((1, config.block_in), config.block_out, Reduce.SUM),
+        Opcode.DEPTHWISE: ((1, geometry.depthwise_taps), geometry.lanewise_lanes, Reduce.SUM),
+        Opcode.ALU: ((0, 1), geometry.lanewise_lanes, max(Reduce)),
+    }[opcode]
+    codes = {"op": AluOp, "source": Source, "target": Target, "rounding": Rounding}
+    limits = {name: (0, len(kind) - 1) for name, kind in codes.items()}
+    return {"valid": valid, "lanes": (1, lanes), "reduce": (0, int(reduce)), **limits}
 
 
 class Encoding:

@@ -84,6 +84,11 @@ def memory_port_name(index: int) -> str:
     return f"m_axi_{index}"
 
 
+def port_of(stage: Stage, memory_ports: int) -> int:
+    """The memory port that a stage uses."""
+    return next(index for index, stages in enumerate(PORT_STAGES[memory_ports]) if stage in stages)
+
+
 def is_pin(name: str) -> bool:
     """Whether the top module may have a pin of this name."""
     buses = (CONTROL_PORT, *map(memory_port_name, range(max(PORT_STAGES))))
@@ -215,6 +220,15 @@ class Geometry:
             Buffer.TABLE: self.element_bytes,
             Buffer.OUTPUT: lanes * self.sum_bytes,
         }
+
+    def slices(self, buffer: Buffer) -> int:
+        """The slices that a buffer holds; the output buffer, as sums."""
+        return self.size_bytes[buffer] // self.access_bytes[buffer]
+
+    @property
+    def activation_slices(self) -> int:
+        """The slices of activations that the output buffer holds."""
+        return self.size_bytes[Buffer.OUTPUT] // (self.slice_lanes * self.element_bytes)
 
     @cached_property
     def word_bytes(self) -> dict[Buffer, int]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 
-from .bitfields import WORD_BYTES, Field, Format
+from .bitfields import WORD_BITS, WORD_BYTES, Field, Format
 from .geometry import PORT_STAGES, QUEUES, Stage
 
 CONTROL_ADDRESS_BITS = 12
 MAGIC = int.from_bytes(b"GMMT", "big")
 JOB_QUEUE_DEPTH = 8
 MARK_DEPTH = 512
+DEFAULT_TIMEOUT_CYCLES = 1 << 20
+"""3 ms at 333 MHz: far longer than a busy DRAM takes, or the slowest simulated one."""
 
 
 class Cause(IntEnum):
@@ -27,6 +29,8 @@ class Cause(IntEnum):
     SLVERR = 7
     DECERR = 8
     ABORT = 9
+    TIMEOUT = 10
+    FULL = 11
 
 
 CAUSES = {
@@ -36,10 +40,12 @@ CAUSES = {
     Cause.ILLEGAL: "an illegal instruction",
     Cause.TOKEN: "a token that can never be met",
     Cause.REGION: "a transfer outside its region",
-    Cause.BUFFER: "a transfer outside its buffer",
+    Cause.BUFFER: "an access outside a buffer",
     Cause.SLVERR: "the memory answered SLVERR",
     Cause.DECERR: "the memory answered DECERR",
     Cause.ABORT: "the host aborted the job",
+    Cause.TIMEOUT: "a memory port does not answer",
+    Cause.FULL: "the job queue was full, so a job was refused",
 }
 
 STATUS = Format(
@@ -47,15 +53,22 @@ STATUS = Format(
         Field("busy", 1, "A job is running or queued", bool),
         Field("full", 1, "The job queue is full", bool),
         Field("fault", 1, "A job stopped on a fault; no other starts until it is cleared", bool),
+        Field("refused", 1, "The full queue refused a job; the others go on", bool),
+        Field("silent", max(PORT_STAGES), "A bit for each memory port that is past its timeout"),
     )
 )
 COMMAND = Format(
     (
-        Field("abort", 1, "Stop the running job once its open bursts have ended", bool),
-        Field("clear", 1, "Clear the fault", bool),
+        Field("abort", 1, "Stop the oldest job that has work left, once its open bursts end", bool),
+        Field("clear", 1, "Clear the fault, and `refused`", bool),
     )
 )
-IRQ = Format((Field("done", 1, "A job has ended, well or not", bool),))
+IRQ = Format(
+    (
+        Field("done", 1, "A job has ended, well or not", bool),
+        Field("timeout", 1, "A memory port has passed its timeout", bool),
+    )
+)
 FAULT = Format(
     (
         Field("cause", 8, "What happened", Cause),
@@ -79,6 +92,11 @@ class Register:
     access: Access
     doc: str
     format: Format | None = None
+
+    @property
+    def layout(self) -> Format:
+        """Its fields. A plain number is one field, named as the register is."""
+        return self.format or Format((Field(self.name, WORD_BITS, self.doc),))
 
 
 def _counters() -> dict[str, str]:
@@ -113,6 +131,7 @@ def _registers() -> dict[str, Register]:
         ("irq_status", both, "Events that have happened; write a 1 to clear", IRQ),
         ("fault", read, "The fault that has not been cleared", FAULT),
         ("fault_index", read, "Its instruction, counted in that queue (fetch: the stream)", None),
+        ("timeout_cycles", both, "How long a memory port may be silent; 0 for ever", None),
         ("cycles_low", read, "Cycles of the latest job, from its start to its end", None),
         ("cycles_high", read, "The upper half of that", None),
         ("marks", read, f"Marks of the latest job not yet read; {MARK_DEPTH} are kept", None),

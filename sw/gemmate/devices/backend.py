@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
@@ -37,6 +37,17 @@ class Fault(GemmateError):
     def __str__(self) -> str:
         place = f"{self.stage.name.lower()} instruction {self.index}"
         return f"the job stopped at {place}: {CAUSES[self.cause]}"
+
+
+class Timeout(Fault):
+    """A job stopped because ``ports``, by name, do not answer."""
+
+    def __init__(self, stage: Stage, index: int, ports: Sequence[str]) -> None:
+        super().__init__(Cause.TIMEOUT, stage, index)
+        self.ports = tuple(ports)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({' and '.join(self.ports)})"
 
 
 class Hang(GemmateError):

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from gemmate_hw.spec.bitfields import WORD_BITS, Format
+from gemmate_hw.spec.bitfields import WORD_BITS
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Geometry, memory_port_name
+from gemmate_hw.spec.geometry import QUEUES, Geometry, memory_port_name, port_of
 from gemmate_hw.spec.job import fingerprint
 from gemmate_hw.spec.registers import (
-    COMMAND,
+    CAUSES,
     COUNTERS,
-    FAULT,
-    IRQ,
+    DEFAULT_TIMEOUT_CYCLES,
+    JOB_QUEUE_DEPTH,
     MAGIC,
     MARK_DEPTH,
     REGISTERS,
-    STATUS,
+    Cause,
 )
 
-from .backend import Fault, Hang
+from .backend import Fault, Hang, Timeout
 
 _WRAP = 1 << WORD_BITS
 _POLL_CYCLES = 8192
-_SLOWEST_ANSWER_CYCLES = 200_000
+_EVENTS = ("done", "timeout")
 _SLOWEST_CYCLES_PER_BYTE = 8
 
 
@@ -53,15 +53,17 @@ class JobReport:
 class Driver:
     """Runs one job at a time on hardware that it has checked against ``config``.
 
-    It gives up on a job in which nothing moves, but only after longer than the slowest memory
-    takes, or a fill or a copy that goes through the largest buffer byte by byte.
+    The hardware reports a memory port that is silent for ``timeout_cycles``. Should nothing move
+    for another reason, the driver gives up too, but only after longer than that timeout and a fill
+    or a copy that goes through the largest buffer byte by byte.
     """
 
-    def __init__(self, port: ControlPort, config: Config) -> None:
-        self._port = port
-        self._port_stages = PORT_STAGES[config.memory_ports]
+    def __init__(
+        self, port: ControlPort, config: Config, *, timeout_cycles: int = DEFAULT_TIMEOUT_CYCLES
+    ) -> None:
+        self._port, self._memory_ports = port, config.memory_ports
         buffer_bytes = max(Geometry(config).size_bytes.values())
-        self._patience_cycles = _SLOWEST_ANSWER_CYCLES + _SLOWEST_CYCLES_PER_BYTE * buffer_bytes
+        self._patience_cycles = 3 * timeout_cycles + _SLOWEST_CYCLES_PER_BYTE * buffer_bytes
         if (magic := self._read("magic")) != MAGIC:
             raise GemmateError(
                 f"no Gemmate accelerator here: `magic` reads {magic:#010x}, not {MAGIC:#010x}"
@@ -71,15 +73,19 @@ class Driver:
                 f"the hardware was generated from another config or release: its fingerprint is "
                 f"{found:#010x}, and this config's is {fingerprint(config):#010x}"
             )
-        self._set("irq_enable", IRQ, "done")
+        self._write("timeout_cycles", timeout_cycles)
+        self._set("irq_enable", *_EVENTS)
 
     def settle(self) -> None:
         """Leave the hardware idle and clear of faults. Call it before laying out a job's memory."""
         if not self._stop():
-            raise GemmateError("an earlier job cannot stop: its memory port still does not answer")
+            silent = " and ".join(self._silent_ports()) or "the hardware"
+            raise GemmateError(f"an earlier job cannot stop: {silent} still does not answer")
 
     def start(self, descriptor_address: int) -> None:
         """Queue a job, and do not wait for it."""
+        if self._fields("status")["full"]:  # The write would get SLVERR, which a CPU takes badly.
+            raise GemmateError(f"{CAUSES[Cause.FULL]}: {JOB_QUEUE_DEPTH} are waiting")
         self._write("job_high", descriptor_address // _WRAP)
         self._write("job", descriptor_address % _WRAP)
 
@@ -94,8 +100,8 @@ class Driver:
         try:
             self.start(descriptor_address)
             report = self._watch(marks, on_poll)
-            if STATUS.unpack(self._read("status"))["fault"]:
-                raise Fault(**FAULT.unpack(self._read("fault")), index=self._read("fault_index"))
+            if self._fields("status")["fault"]:
+                raise self._fault()
         except BaseException:
             self._stop()
             raise
@@ -104,17 +110,30 @@ class Driver:
     def _stop(self) -> bool:
         """Abort any job and clear any fault. False if the memory leaves a burst open."""
         for _ in range(0, self._patience_cycles, _POLL_CYCLES):
-            self._set("irq_status", IRQ, "done")
-            status = STATUS.unpack(self._read("status"))
-            if status["fault"]:
-                self._set("command", COMMAND, "clear")
+            self._set("irq_status", *_EVENTS)
+            status = self._fields("status")
+            if status["fault"] or status["refused"]:
+                self._set("command", "clear")
             elif status["busy"]:
-                self._set("command", COMMAND, "abort")
+                self._set("command", "abort")
                 self._port.pause(_POLL_CYCLES)
+                if status["silent"] and self._silent_ports():
+                    break
             else:
-                self._set("irq_status", IRQ, "done")
+                self._set("irq_status", *_EVENTS)
                 return True
         return False
+
+    def _fault(self) -> Fault:
+        fault, index = self._fields("fault"), self._read("fault_index")
+        if fault["cause"] is not Cause.TIMEOUT:
+            return Fault(**fault, index=index)
+        first = memory_port_name(port_of(fault["stage"], self._memory_ports))
+        return Timeout(fault["stage"], index, sorted({first, *self._silent_ports()}))
+
+    def _silent_ports(self) -> list[str]:
+        silent = self._fields("status")["silent"]
+        return [memory_port_name(at) for at in range(self._memory_ports) if silent >> at & 1]
 
     def _watch(self, marks: int, on_poll: Callable[[int], None]) -> JobReport:
         job = self._read("jobs_queued")
@@ -132,6 +151,8 @@ class Driver:
             counters = {name: total + gains[name] for name, total in counters.items()}
             if ended:
                 return JobReport(self._cycles(), counters, tuple(mark_cycles))
+            if self._silent_ports():  # The job cannot end while a burst is open.
+                raise self._fault()
             retired_now = sum(self._read(f"{queue.name.lower()}_retired") for queue in QUEUES)
             moved = (
                 retired_now > retired
@@ -141,8 +162,9 @@ class Driver:
             retired = max(retired, retired_now)
             quiet_cycles = 0 if moved else quiet_cycles + pause_cycles
             if quiet_cycles >= self._patience_cycles:
-                silence = self._describe_silence(gains)
-                raise Hang(f"nothing has moved for {quiet_cycles:,} cycles: {silence}")
+                raise Hang(
+                    f"nothing has moved for {quiet_cycles:,} cycles, yet no port waits for memory"
+                )
             on_poll(retired)
 
     def _drain_marks(self) -> list[int]:
@@ -158,21 +180,15 @@ class Driver:
             if self._read("cycles_high") == high:
                 return high * _WRAP + low
 
-    def _describe_silence(self, gains: dict[str, int]) -> str:
-        """Name the ports of the stages that have work in hand."""
-        silent = []
-        for index, stages in enumerate(self._port_stages):
-            names = [stage.name.lower() for stage in stages]
-            stuck = [name for name in names if gains[f"{name}_busy_cycles"]]
-            if stuck:
-                silent.append(f"{memory_port_name(index)} does not answer {' and '.join(stuck)}")
-        return "; ".join(silent) or "the job has not ended, yet no stage waits for the memory"
-
     def _read(self, name: str) -> int:
         return self._port.read(REGISTERS[name].offset)
 
     def _write(self, name: str, value: int) -> None:
         self._port.write(REGISTERS[name].offset, value)
 
-    def _set(self, name: str, layout: Format, flag: str) -> None:
-        self._write(name, layout.pack({field.name: field.name == flag for field in layout.fields}))
+    def _fields(self, name: str) -> dict[str, Any]:
+        return REGISTERS[name].layout.unpack(self._read(name))
+
+    def _set(self, name: str, *flags: str) -> None:
+        layout = REGISTERS[name].layout
+        self._write(name, layout.pack({field.name: field.name in flags for field in layout.fields}))

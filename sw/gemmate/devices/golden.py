@@ -12,9 +12,9 @@ from gemmate.program.program import Program
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.bitfields import WORD_BYTES, Format
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.encoding import HEADER, encoding_of
+from gemmate_hw.spec.encoding import HEADER, compute_limits, encoding_of
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import QUEUES, Buffer, Stage
+from gemmate_hw.spec.geometry import QUEUES, Buffer, Geometry, Stage
 from gemmate_hw.spec.isa import REGIONS, Compute, Instruction, Opcode, Transfer, Wait
 from gemmate_hw.spec.job import (
     DESCRIPTOR,
@@ -46,8 +46,8 @@ class GoldenCore:
     ) -> None:
         """Run one job in place on a uint8 DRAM whose element 0 lies at ``base``.
 
-        Raises :class:`Fault` where the hardware would stop, and also where a compute instruction
-        leaves its buffer. Addresses outside the DRAM answer DECERR.
+        Raises :class:`Fault` where the hardware would stop. Addresses outside the DRAM answer
+        DECERR.
         """
         job = Job(self.config, dram, base, descriptor_address)
         tasks = [task for task in job.instructions if not isinstance(task, Wait)]
@@ -60,7 +60,7 @@ class GoldenCore:
             retired[task.queue] += 1
             if progress:
                 progress(done, len(tasks))
-        job.notify()
+        job.notify(retired[Stage.STORE])
 
     def compute(self, task: Compute) -> None:
         """Carry out an instruction that needs no DRAM."""
@@ -128,17 +128,19 @@ class Job:
         code = self._span(head["code_address"], code_bytes)
         self.instructions = _decode(config, code.tobytes())
 
-    def notify(self) -> None:
-        """Make the closing write, if the descriptor asks for one."""
+    def notify(self, stores: int) -> None:
+        """Make the closing write, if the descriptor asks for one. It counts as one more store."""
         head = self._head
         if head["notify"]:
-            span = self._span(head["notify_address"], WORD_BYTES, Stage.STORE)
+            span = self._span(head["notify_address"], WORD_BYTES, Stage.STORE, stores)
             span[:] = list(head["notify_value"].to_bytes(WORD_BYTES, "little"))
 
-    def _span(self, address: int, size_bytes: int, stage: Stage = Stage.FETCH) -> Array:
+    def _span(
+        self, address: int, size_bytes: int, stage: Stage = Stage.FETCH, index: int = 0
+    ) -> Array:
         start = address - self.base
         if size_bytes and not 0 <= start <= len(self.dram) - size_bytes:
-            raise Fault(Cause.DECERR, stage, 0)
+            raise Fault(Cause.DECERR, stage, index)
         return self.dram[start : start + size_bytes]
 
 
@@ -167,7 +169,7 @@ class GoldenBackend:
 
 @lru_cache(maxsize=1)
 def _decode(config: Config, code: bytes) -> list[Instruction]:
-    encoding = encoding_of(config)
+    encoding, geometry = encoding_of(config), Geometry(config)
     instructions: list[Instruction] = []
     queued = dict.fromkeys(QUEUES, 0)
     start = 0
@@ -177,6 +179,10 @@ def _decode(config: Config, code: bytes) -> list[Instruction]:
             [instruction] = encoding.decode(code[start : start + size])
         except GemmateError:
             raise Fault(Cause.ILLEGAL, Stage.FETCH, len(instructions)) from None
+        if isinstance(instruction, Compute):
+            for name, (low, high) in compute_limits(geometry, instruction.opcode).items():
+                if not low <= getattr(instruction, name) <= high:
+                    raise Fault(Cause.ILLEGAL, Stage.FETCH, len(instructions))
         if not isinstance(instruction, Wait):
             queued[instruction.queue] += 1
         elif instruction.core or instruction.count > queued[instruction.other]:

@@ -6,16 +6,14 @@ from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from gemmate_hw.spec.arithmetic import Reduce
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.encoding import MAX_INSTRUCTIONS
+from gemmate_hw.spec.encoding import MAX_INSTRUCTIONS, compute_limits
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import QUEUES, Stage
 from gemmate_hw.spec.isa import (
     OPCODES,
     Compute,
     Instruction,
-    Opcode,
     Source,
     Target,
     Transfer,
@@ -79,15 +77,11 @@ def _check_bounds(
 
 def check_compute(elements: Elements, task: Compute) -> None:
     """Refuse fields that the hardware gives no meaning."""
-    config, geometry = elements.config, elements.geometry
-    valid, lanes = {
-        Opcode.GEMM: ((1, config.block_in), config.block_out),
-        Opcode.DEPTHWISE: ((1, geometry.depthwise_taps), geometry.lanewise_lanes),
-        Opcode.ALU: ((0, 1), geometry.lanewise_lanes),
-    }[task.opcode]
-    integer("valid", task.valid, valid)
-    integer("lanes", task.lanes, (1, lanes))
-    if task.reduce is not Reduce.SUM and task.opcode is not Opcode.ALU:
+    geometry = elements.geometry
+    limits = compute_limits(geometry, task.opcode)
+    integer("valid", task.valid, limits["valid"])
+    integer("lanes", task.lanes, limits["lanes"])
+    if task.reduce > limits["reduce"][1]:
         raise GemmateError(f"reduce = {task.reduce.name.lower()}: it can only sum")
     if task.source is Source.ACC and task.target is Target.ACC and task.acc != task.dest:
         slices = -(-task.lanes // geometry.slice_lanes)

@@ -10,7 +10,7 @@ from gemmate.devices.layout import Layout
 from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.simulator import Simulator
 from gemmate.program.program import image_of
-from gemmate_hw.spec.geometry import QUEUES
+from gemmate_hw.spec.geometry import QUEUES, Stage
 from gemmate_hw.spec.isa import Wait
 
 
@@ -43,10 +43,10 @@ def dirty_core(config, rng):
     return core
 
 
-def out_of_order(config, dram, eager, rng):
+def out_of_order(config, dram, eager, rng, base=0, descriptor=0):
     """On dirty buffers, with the queue ``eager`` as far ahead as the tokens allow."""
     core, dram = dirty_core(config, rng), dram.copy()
-    job = Job(config, dram, 0, 0)
+    job = Job(config, dram, base, descriptor)
     queues = {queue: [i for i in job.instructions if i.queue is queue] for queue in QUEUES}
     retired = dict.fromkeys(QUEUES, 0)
     while any(queues.values()):
@@ -56,6 +56,7 @@ def out_of_order(config, dram, eager, rng):
         if not isinstance(head, Wait):
             core.execute(head, job)
             retired[head.queue] += 1
+    job.notify(retired[Stage.STORE])
     return dram
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gemmate_hw.spec.bitfields import WORD_BITS
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import QUEUES, Geometry, memory_port_name, port_of
+from gemmate_hw.spec.geometry import QUEUES, memory_port_name, port_of
+from gemmate_hw.spec.isa import Instruction, Opcode, Transfer
 from gemmate_hw.spec.job import fingerprint
 from gemmate_hw.spec.registers import (
     CAUSES,
@@ -50,20 +52,31 @@ class JobReport:
     mark_cycles: tuple[int, ...]
 
 
+def unseen_bytes(instructions: Iterable[Instruction]) -> int:
+    """The most that one transfer moves without the bus."""
+    return max(
+        (
+            math.prod(task.counts) * task.length
+            for task in instructions
+            if isinstance(task, Transfer) and task.opcode in (Opcode.FILL, Opcode.COPY)
+        ),
+        default=0,
+    )
+
+
 class Driver:
     """Runs one job at a time on hardware that it has checked against ``config``.
 
     The hardware reports a memory port that is silent for ``timeout_cycles``. Should nothing move
-    for another reason, the driver gives up too, but only after longer than that timeout and a fill
-    or a copy that goes through the largest buffer byte by byte.
+    for another reason, the driver gives up too, but only after longer than that timeout and the
+    job's longest fill or copy, which no counter shows, going byte by byte.
     """
 
     def __init__(
         self, port: ControlPort, config: Config, *, timeout_cycles: int = DEFAULT_TIMEOUT_CYCLES
     ) -> None:
         self._port, self._memory_ports = port, config.memory_ports
-        buffer_bytes = max(Geometry(config).size_bytes.values())
-        self._patience_cycles = 3 * timeout_cycles + _SLOWEST_CYCLES_PER_BYTE * buffer_bytes
+        self._patience_cycles = 3 * max(timeout_cycles or DEFAULT_TIMEOUT_CYCLES, _POLL_CYCLES)
         if (magic := self._read("magic")) != MAGIC:
             raise GemmateError(
                 f"no Gemmate accelerator here: `magic` reads {magic:#010x}, not {MAGIC:#010x}"
@@ -90,22 +103,36 @@ class Driver:
         self._write("job", descriptor_address % _WRAP)
 
     def run(
-        self, descriptor_address: int, *, marks: int, on_poll: Callable[[int], None]
+        self,
+        descriptor_address: int,
+        *,
+        marks: int,
+        on_poll: Callable[[int], None],
+        unseen_bytes: int = 0,
     ) -> JobReport:
         """On settled hardware, run a job that records ``marks`` marks to its end.
 
+        ``unseen_bytes`` is :func:`unseen_bytes` of its instructions.
         ``on_poll`` hears how many instructions have retired. However this ends, Ctrl-C
         included, the hardware is left idle if the memory lets it be.
         """
         try:
             self.start(descriptor_address)
-            report = self._watch(marks, on_poll)
+            report = self._watch(marks, on_poll, unseen_bytes)
             if self._fields("status")["fault"]:
-                raise self._fault()
+                raise self.fault()
         except BaseException:
             self._stop()
             raise
         return report
+
+    def fault(self) -> Fault:
+        """The fault that has not been cleared."""
+        fault, index = self._fields("fault"), self._read("fault_index")
+        if fault["cause"] is not Cause.TIMEOUT:
+            return Fault(**fault, index=index)
+        first = memory_port_name(port_of(fault["stage"], self._memory_ports))
+        return Timeout(fault["stage"], index, sorted({first, *self._silent_ports()}))
 
     def _stop(self) -> bool:
         """Abort any job and clear any fault. False if the memory leaves a burst open."""
@@ -124,18 +151,12 @@ class Driver:
                 return True
         return False
 
-    def _fault(self) -> Fault:
-        fault, index = self._fields("fault"), self._read("fault_index")
-        if fault["cause"] is not Cause.TIMEOUT:
-            return Fault(**fault, index=index)
-        first = memory_port_name(port_of(fault["stage"], self._memory_ports))
-        return Timeout(fault["stage"], index, sorted({first, *self._silent_ports()}))
-
     def _silent_ports(self) -> list[str]:
         silent = self._fields("status")["silent"]
         return [memory_port_name(at) for at in range(self._memory_ports) if silent >> at & 1]
 
-    def _watch(self, marks: int, on_poll: Callable[[int], None]) -> JobReport:
+    def _watch(self, marks: int, on_poll: Callable[[int], None], unseen_bytes: int) -> JobReport:
+        patience_cycles = self._patience_cycles + _SLOWEST_CYCLES_PER_BYTE * unseen_bytes
         job = self._read("jobs_queued")
         counters = dict.fromkeys(COUNTERS, 0)
         mark_cycles: list[int] = []
@@ -151,8 +172,8 @@ class Driver:
             counters = {name: total + gains[name] for name, total in counters.items()}
             if ended:
                 return JobReport(self._cycles(), counters, tuple(mark_cycles))
-            if self._silent_ports():  # The job cannot end while a burst is open.
-                raise self._fault()
+            if self._fields("irq_status")["timeout"]:  # No job ends while a burst is open.
+                raise self.fault()
             retired_now = sum(self._read(f"{queue.name.lower()}_retired") for queue in QUEUES)
             moved = (
                 retired_now > retired
@@ -161,7 +182,7 @@ class Driver:
             )
             retired = max(retired, retired_now)
             quiet_cycles = 0 if moved else quiet_cycles + pause_cycles
-            if quiet_cycles >= self._patience_cycles:
+            if quiet_cycles >= patience_cycles:
                 raise Hang(
                     f"nothing has moved for {quiet_cycles:,} cycles, yet no port waits for memory"
                 )

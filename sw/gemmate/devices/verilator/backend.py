@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmate.devices.backend import Execution, Fault, Hang, Mismatch, Progress
 from gemmate.devices.check.report import explain
-from gemmate.devices.driver import Driver
+from gemmate.devices.driver import Driver, unseen_bytes
 from gemmate.devices.golden import GoldenCore
 from gemmate.devices.layout import Layout
 from gemmate.program.program import Program, image_of
@@ -74,7 +74,12 @@ class VerilatorBackend:
         try:
             with self._simulator.attached(dram):
                 marks = sum(layer.marks for layer in image.layers)
-                report = self._driver.run(layout.descriptor_address, marks=marks, on_poll=on_poll)
+                report = self._driver.run(
+                    layout.descriptor_address,
+                    marks=marks,
+                    on_poll=on_poll,
+                    unseen_bytes=unseen_bytes(image.tasks),
+                )
         finally:
             self.elapsed_cycles = self._simulator.now - start
         on_poll(tasks)

@@ -1,0 +1,48 @@
+"""Faults and races on ``tiny``, and that the rig can see each kind of failure."""
+
+import numpy as np
+import pytest
+
+from configs import TINY
+from gemmate_hw.spec.geometry import QUEUES
+from stream_rigs import out_of_order
+from tb.stress.bench import Hardware
+from tb.stress.build import rig_library
+from tb.stress.faults import FAULT_TESTS
+from tb.stress.races import weakened, weakened_streams_stay_exact, weathers_of
+
+
+@pytest.fixture(scope="module")
+def hardware():
+    return Hardware(TINY, rig_library(TINY))
+
+
+@pytest.mark.parametrize("test", FAULT_TESTS)
+def test_fault(hardware, test):
+    test(hardware)
+
+
+def test_weakened_streams_stay_exact_in_any_weather(hardware):
+    weakened_streams_stay_exact(hardware)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_weakened_streams_stay_exact_with_each_queue_as_far_ahead_as_it_can_be(seed):
+    job, rng = weakened(TINY, seed).accepted, np.random.default_rng(seed)
+    for eager in QUEUES:
+        found = out_of_order(TINY, job.dram, eager, rng, job.base, job.descriptor)
+        assert np.array_equal(found, job.golden)
+
+
+def test_the_weather_shows_a_race_in_most_streams_that_lack_a_token(hardware):
+    """Not in all: the checker bounds each access by an interval, and a value may go unused."""
+
+    def goes_wrong(job, weather):
+        with hardware.bench(weather) as bench:
+            bench.load(job)
+            bench.drive(job)
+            return not np.array_equal(bench.dram, job.golden)
+
+    jobs = {seed: weakened(TINY, seed).refused for seed in range(12)}
+    wrong = [any(goes_wrong(job, w) for w in weathers_of(seed)) for seed, job in jobs.items()]
+    assert sum(wrong) > len(jobs) / 2

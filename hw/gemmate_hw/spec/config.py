@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields
-from difflib import get_close_matches
 from enum import IntEnum
 from typing import Any
 
-from .errors import GemmateError
+from .errors import GemmateError, brief, check_keys
 from .geometry import MAX_BUFFER_KIB, Geometry, is_pin
 from .keywords import KEYWORDS
 from .memory import Memory, resolve_memory
@@ -141,7 +140,7 @@ class Config:
             value, rule = getattr(self, key.name), key.metadata["rule"]
             if not rule.accepts(value):
                 hint = ", with no quotes" if isinstance(value, str) and not rule.quoted else ""
-                raise GemmateError(f"{key.name} = {value!r:.80}: must be {rule.text}{hint}")
+                raise GemmateError(f"{key.name} = {brief(value)}: must be {rule.text}{hint}")
         Geometry(self).check()
 
     @staticmethod
@@ -152,6 +151,9 @@ class Config:
         return read_config(source)
 
 
+KEYS = tuple(key.name for key in fields(Config))
+
+
 def config_to_dict(config: Config) -> dict[str, Any]:
     """Every key and its value, ready for JSON."""
     return asdict(config)
@@ -159,12 +161,7 @@ def config_to_dict(config: Config) -> dict[str, Any]:
 
 def config_from_dict(values: Mapping[str, Any]) -> Config:
     """The inverse of :func:`config_to_dict`."""
-    keys = [key.name for key in fields(Config)]
-    for name in values:
-        if name not in keys:
-            close = get_close_matches(name.lower(), [*keys, "base"], n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(keys)}"
-            raise GemmateError(f"unknown key {name!r}; {hint}")
+    check_keys(values, KEYS)
     needed = [key.name for key in fields(Config) if key.default is MISSING]
     if missing := [name for name in needed if name not in values]:
         raise GemmateError(f"no value for {', '.join(missing)}")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from .errors import GemmateError
+from .errors import GemmateError, brief, check_keys
 
 LINE_BYTES = 64
 """A burst pays for every aligned line of this size that it touches."""
@@ -37,9 +36,12 @@ class Memory:
         }
         for key, (low, high, kinds) in limits.items():
             value = getattr(self, key)
-            if type(value) not in kinds or math.isnan(value) or not low <= value <= high:
+            if type(value) not in kinds or not low <= value <= high:
                 kind = "a number" if float in kinds else "an integer"
-                raise GemmateError(f"memory.{key} = {value!r}: must be {kind} from {low} to {high}")
+                hint = ", with no quotes" if isinstance(value, str) else ""
+                raise GemmateError(
+                    f"memory.{key} = {brief(value)}: must be {kind} from {low} to {high}{hint}"
+                )
 
 
 def _memory(rate: float, credit: int, read: int, write: int) -> Memory:
@@ -67,9 +69,11 @@ def resolve_memory(memory: object) -> Memory:
     if isinstance(memory, str) and memory in MEMORIES:
         return MEMORIES[memory]
     keys = [field.name for field in fields(Memory)]
-    if isinstance(memory, Mapping) and set(memory) == set(keys):
-        return Memory(**memory)
+    if isinstance(memory, Mapping):
+        check_keys(memory, keys, "memory.")
+        if len(memory) == len(keys):
+            return Memory(**memory)
     raise GemmateError(
-        f"memory = {memory!r}: must be one of {', '.join(MEMORIES)}, "
+        f"memory = {brief(memory)}: must be one of {', '.join(MEMORIES)}, "
         f"or a table with exactly the keys {', '.join(keys)}"
     )

@@ -9,8 +9,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from .config import Config, config_from_dict
-from .errors import GemmateError, check_path
+from .config import KEYS, Config, config_from_dict
+from .errors import GemmateError, brief, check_keys, check_path
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,7 +18,9 @@ else:
     import tomli as tomllib
 
 DEFAULT_PRESET = "ultra96"
-_MAX_FILE_BYTES = 1 << 16
+MAX_FILE_CHARACTERS = 1 << 16
+MAX_LINE_CHARACTERS = 1000
+"""The parser's time and memory grow with the square of a dotted key's length."""
 
 
 def boards_folder() -> Path:
@@ -41,6 +43,7 @@ def read_config(source: str | os.PathLike[str]) -> Config:
             raise GemmateError(f"neither a file nor a preset ({', '.join(presets)})")
         if not (values := read_toml(Path(source))):
             raise GemmateError(f'sets no key; for the defaults, write base = "{DEFAULT_PRESET}"')
+        check_keys(values, ["base", *KEYS])
         return config_from_dict(_with_base({"base": DEFAULT_PRESET} | values, presets))
     except GemmateError as error:
         raise GemmateError(f"config {os.fspath(source)}: {error}") from None
@@ -58,16 +61,23 @@ def _with_base(values: dict[str, Any], presets: dict[str, Path]) -> dict[str, An
         return values
     base = values.pop("base")
     if not isinstance(base, str) or base not in presets:
-        raise GemmateError(f"base = {base!r}: must be one of {', '.join(presets)}")
+        raise GemmateError(f"base = {brief(base)}: must be one of {', '.join(presets)}")
     return _with_base(read_toml(presets[base]), presets) | values
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_FILE_BYTES + 1)
-        if len(text) > _MAX_FILE_BYTES:
-            raise GemmateError(f"larger than {_MAX_FILE_BYTES >> 10} KiB")
+            text = file.read(MAX_FILE_CHARACTERS + 1)
+        if len(text) > MAX_FILE_CHARACTERS:
+            raise GemmateError(f"too long; the limit is {MAX_FILE_CHARACTERS:,} characters")
+        lines = text.split("\n")
+        for number, line in enumerate(lines, 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise GemmateError(
+                    f"line {number} has {len(line):,} characters; "
+                    f"the limit is {MAX_LINE_CHARACTERS:,}"
+                )
         return tomllib.loads(text)
     except OSError as error:
         raise GemmateError(error.strerror) from None
@@ -76,7 +86,6 @@ def read_toml(path: Path) -> dict[str, Any]:
     except ValueError as error:
         # Quoting the line shows up characters that an editor hides, such as a no-break space.
         place = re.search(r"\(at line (\d+),", str(error))
-        lines = text.split("\n")
         line = f": {lines[int(place[1]) - 1]!r:.120}" if place else ""
         raise GemmateError(f"not valid TOML: {error}{line}") from None
     except RecursionError:

@@ -17,7 +17,7 @@ FLOAT = Port("x", (1, 2, 1, 3), np.dtype(np.float32), (1, 1, 3, 2), True, 0.5, -
 
 
 def test_a_float_port_rounds_halves_to_even_saturates_and_reorders():
-    values = np.float32([0.25, 0.75, -0.25, np.inf, -3e38, 1]).reshape(FLOAT.shape)
+    values = np.float32([0.25, 0.75, -0.25, 3e38, -3e38, 1]).reshape(FLOAT.shape)
     device = FLOAT.to_device(values)
     assert (device.dtype, device.tolist()) == (np.int8, [[[[-3, 127], [-1, -128], [-3, -1]]]])
     assert FLOAT.from_device(device).ravel().tolist() == [0, 1, 0, 65, -62.5, 1]

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 from gemmate.frontends import onnx as frontend
 from gemmate.graph import reference
 from gemmate.graph.rules import check_graph
+from gemmate.graph.serialize import graph_to_dict
 from gemmate_hw.spec.errors import GemmateError
 from onnx_models import QdqModel, Tensor, residual_net
 
@@ -193,7 +194,9 @@ def test_broken_wiring(refusal):
     assert "in a cycle" in refusal(proto)
 
 
-@pytest.mark.parametrize("case", ["inside", "parent", "absolute", "link", "missing", "short"])
+@pytest.mark.parametrize(
+    "case", ["inside", "parent", "absolute", "link", "folder link", "missing", "short"]
+)
 def test_external_data(tmp_path, case):
     folder, outside = tmp_path / "model", tmp_path / "outside.bin"
     folder.mkdir()
@@ -204,7 +207,9 @@ def test_external_data(tmp_path, case):
     (folder / "inside.bin").write_bytes(data)
     (folder / "short.bin").write_bytes(data[:-1])
     (folder / "link.bin").symlink_to(outside)
-    location = {"parent": "../outside.bin", "absolute": str(outside)}.get(case, f"{case}.bin")
+    (folder / "up").symlink_to(tmp_path)
+    paths = {"parent": "../outside.bin", "absolute": str(outside), "folder link": "up/outside.bin"}
+    location = paths.get(case, f"{case}.bin")
     onnx.external_data_helper.set_external_data(tensor, location)
     tensor.ClearField("raw_data")
     path = folder / "model.onnx"
@@ -215,6 +220,13 @@ def test_external_data(tmp_path, case):
         text = "cannot be read" if case in ("missing", "short") else "outside the model's folder"
         with pytest.raises(GemmateError, match=text):
             frontend.read(path)
+
+
+def test_tensors_may_share_a_data_file(tmp_path):
+    path = tmp_path / "model.onnx"
+    inside = frontend.read(residual_net().save(path))
+    onnx.save(residual_net().proto(), path, save_as_external_data=True, size_threshold=0)
+    np.testing.assert_equal(graph_to_dict(frontend.read(path)), graph_to_dict(inside))
 
 
 def test_files_that_are_not_models(refusal, tmp_path):

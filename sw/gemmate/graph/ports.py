@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from gemmate_hw.spec.arithmetic import Array, signed_range
-from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.errors import GemmateError, brief
 
 INT8_MIN, INT8_MAX = signed_range(8)
 UINT8_OFFSET = 128
 """Subtracted from uint8 values and zero points to make them int8."""
 
 MAX_RANK = 32
+MAX_NAME_CHARACTERS = 10_000
 _INTEGER_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
 _CONVERTED_TYPES = ("float32", "int8", "uint8")
 
@@ -48,25 +50,31 @@ class Port:
     def device_dtype(self) -> np.dtype[Any]:
         return np.dtype(np.int8) if self.converted else self.dtype
 
+    def check_input(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        """Refuse an array of another shape or type. Its byte order is free."""
+        if shape != self.shape:
+            raise GemmateError(
+                f"input {self.name!r} has shape {list(shape)}; expected {list(self.shape)}"
+            )
+        if dtype.name != self.dtype.name:
+            raise GemmateError(
+                f"input {self.name!r} has type {dtype.name}; expected {self.dtype.name}"
+            )
+
     def to_device(self, array: Any) -> Array:
         """Check a user's array, and convert it to what the device reads."""
         try:
             values: Array = np.asarray(array)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise GemmateError(f"input {self.name!r} is not an array: {error}") from None
-        if values.shape != self.shape:
-            raise GemmateError(
-                f"input {self.name!r} has shape {list(values.shape)}; expected {list(self.shape)}"
-            )
-        if values.dtype.name != self.dtype.name:
-            raise GemmateError(
-                f"input {self.name!r} has type {values.dtype.name}; expected {self.dtype.name}"
-            )
+        self.check_input(values.shape, values.dtype)
         if not self.converted:
             return np.array(values, self.dtype, order="C")
         if self.dtype.kind == "f":
-            if (nan := np.isnan(values)).any():
-                raise GemmateError(f"input {self.name!r} has NaN at {np.argwhere(nan)[0].tolist()}")
+            if not (finite := np.isfinite(values)).all():
+                index = np.unravel_index(finite.argmin(), values.shape)
+                what = "NaN" if np.isnan(values[index]) else "an infinity"
+                raise GemmateError(f"input {self.name!r} has {what} at {list(map(int, index))}")
             with np.errstate(over="ignore"):
                 steps = np.rint(values / np.float32(self.scale))
             values = np.clip(steps + self.zero_point, INT8_MIN, INT8_MAX)
@@ -81,10 +89,22 @@ class Port:
         if self.converted:
             values = values.transpose(0, 3, 1, 2)
             if self.dtype.kind == "f":
-                values = (values.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+                with np.errstate(over="ignore"):
+                    values = (values.astype(np.float32) - self.zero_point) * np.float32(self.scale)
             elif self.dtype.kind == "u":
                 values = values.astype(np.int16) + UINT8_OFFSET
         return values.astype(self.dtype, order="C").reshape(self.shape)
+
+
+def check_name(name: str) -> None:
+    """Refuse a name that could not be a key of a ``.npz``."""
+    if len(name) > MAX_NAME_CHARACTERS:
+        raise GemmateError(
+            f"the name {brief(name)} has {len(name):,} characters; "
+            f"the limit is {MAX_NAME_CHARACTERS:,}"
+        )
+    if re.search(r"[\0\ud800-\udfff]", name):
+        raise GemmateError(f"the name {brief(name)} holds a NUL, or is not Unicode text")
 
 
 def inputs_to_device(ports: Mapping[str, Port], inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -120,7 +140,7 @@ def port_from_dict(values: Any) -> Port:
         "shape": _is_shape(port.shape),
         "converted": isinstance(converted, bool),
         "dtype": values["dtype"] in (_CONVERTED_TYPES if converted else _INTEGER_TYPES),
-        "scale": type(scale) is float and 0 < scale <= float(float32.max),
+        "scale": type(scale) is float and 0 < scale <= float(float32.max) and np.float32(scale) > 0,
         "zero_point": type(zero_point) is int and INT8_MIN <= zero_point <= INT8_MAX,
         "device_shape": _is_shape(port.shape)
         and _is_shape(port.device_shape)

@@ -129,7 +129,10 @@ def _check_conv(node: Conv, source: Shape, result: Shape) -> None:
 def _check_pool(node: Pool, source: Shape, result: Shape) -> None:
     _expect("the output's shape", result, (source[0], *_positions(node, source), source[3]))
     for axis in range(2):
-        starts = np.arange(result[axis + 1]) * node.strides[axis] - node.pads[axis]
+        # Only a window that starts in the near padding, or else the last, can miss the image.
+        last = result[axis + 1] - 1
+        windows = np.append(np.arange(min(last, node.pads[axis])), last)
+        starts = windows * node.strides[axis] - node.pads[axis]
         skipped = np.maximum(-(starts // node.dilations[axis]), 0)
         first_pixels = starts + skipped * node.dilations[axis]
         if (skipped >= node.kernel[axis]).any() or (first_pixels >= source[axis + 1]).any():

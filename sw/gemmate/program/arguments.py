@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gemmate.graph.ports import MAX_RANK
 from gemmate_hw.spec.errors import GemmateError
-
-MAX_AXES = 32
 
 _T = TypeVar("_T")
 
@@ -26,8 +25,8 @@ def integer(what: str, value: Any, limits: tuple[int, int] | None = None) -> int
 def integers(what: str, values: Any) -> tuple[int, ...]:
     """A tuple of ints, from one int or from a sequence."""
     items = values if isinstance(values, tuple | list | range) else (values,)
-    if len(items) > MAX_AXES:
-        raise GemmateError(f"{what} has {len(items)} axes; the limit is {MAX_AXES}")
+    if len(items) > MAX_RANK:
+        raise GemmateError(f"{what} has {len(items)} axes; the limit is {MAX_RANK}")
     return tuple(integer(what, item) for item in items)
 
 
@@ -42,7 +41,7 @@ def dtype_of(dtype: Any) -> np.dtype[Any]:
     """A little-endian integer type."""
     try:
         parsed: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         raise GemmateError(f"dtype = {dtype!r:.80}: not a numpy type") from None
     if parsed.kind not in "iu" or parsed.byteorder == ">":
         raise GemmateError(f"dtype = {parsed}: must be a little-endian integer type")
@@ -52,7 +51,7 @@ def dtype_of(dtype: Any) -> np.dtype[Any]:
 def array_of(what: str, values: Any) -> np.ndarray[Any, Any]:
     try:
         return np.asarray(values)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise GemmateError(f"{what} is not an array: {error}") from None
 
 

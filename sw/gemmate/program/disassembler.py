@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any
 
 from gemmate_hw.spec.arithmetic import AluOp
+from gemmate_hw.spec.errors import printable
 from gemmate_hw.spec.geometry import QUEUES, SCALE_RECORD, Buffer, Stage
 from gemmate_hw.spec.isa import (
     OUTPUT_LOOPS,
@@ -32,7 +33,7 @@ _EPILOGUE_STEPS = {"scaled", "add", "lookup"}
 
 def disassemble(image: Image) -> str:
     """One line an instruction. docs/debugging.md says how to read it."""
-    return "".join(f"{_printable(line)}\n" for line in Listing(image).lines())
+    return "".join(f"{printable(line)}\n" for line in Listing(image).lines())
 
 
 class Listing:
@@ -118,11 +119,11 @@ class Listing:
         label = self._labels.at(space, offset, self._tasks_before[position])
         if label is None:  # A file may come without labels.
             port = self._image.regions[space.region].port if isinstance(space, Dram) else None
-            return f"{port.name if port else _space(space)}@{address}", []
+            return f"{printable(port.name) if port else _space(space)}@{address}", []
         index = label.index(offset)
         if space is Buffer.WEIGHT and index:
             index[0] = index[0] * self._image.config.block_out + lane
-        return label.name, index
+        return printable(label.name), index
 
     def _fill_value(self, task: Transfer) -> str:
         """The value that each item gets, or the pattern if they do not all get the same."""
@@ -272,12 +273,3 @@ def _field(name: str, value: Any, counts: tuple[int, ...]) -> str:
     if value is True:
         return name
     return f"{name}={value.name.lower() if isinstance(value, Enum) else value}"
-
-
-def _printable(line: str) -> str:
-    """Users' names cannot break a line or steer a terminal."""
-    return (
-        line
-        if line.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-    )

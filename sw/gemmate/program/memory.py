@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from gemmate.graph.ports import Port, check_name
+from gemmate.graph.rules import check_size
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import Buffer
-from gemmate_hw.spec.isa import REGIONS
 from gemmate_hw.spec.memory import LINE_BYTES
 
 from .arguments import shape_of
@@ -19,14 +20,13 @@ from .pools import Pool, Ring, round_up
 from .program import (
     CONSTANTS_REGION,
     FIRST_PORT_REGION,
+    MAX_PORTS,
+    MAX_PORTS_BYTES,
     MAX_REGION_BYTES,
     SCRATCH_REGION,
     Region,
 )
 from .views import Allocation, View, dense_strides
-
-if TYPE_CHECKING:
-    from gemmate.graph.ports import Port
 
 
 class Memory:
@@ -137,17 +137,25 @@ class Memory:
 
 
 def check_ports(regions: list[Region]) -> None:
-    """Refuse too many inputs and outputs, too large a one, or a name used twice."""
-    if len(regions) > (most := REGIONS - FIRST_PORT_REGION):
-        raise GemmateError(f"{len(regions)} inputs and outputs; the limit is {most}")
+    """Refuse inputs and outputs that are too many or too large, or a bad or repeated name."""
+    if len(regions) > MAX_PORTS:
+        raise GemmateError(f"{len(regions)} inputs and outputs; the limit is {MAX_PORTS}")
     labels = [region.label for region in regions]
     for region in regions:
+        if port := region.port:
+            check_name(port.name)
+            if port.converted:
+                check_size(region.label, port.shape)
         if labels.count(region.label) > 1:
             raise GemmateError(f"there is already an {region.label}")
         if region.size_bytes > MAX_REGION_BYTES:
             raise GemmateError(
                 f"{region.label} has {region.size_bytes} bytes; the limit is {MAX_REGION_BYTES}"
             )
+    if (total_bytes := sum(region.size_bytes for region in regions)) > MAX_PORTS_BYTES:
+        raise GemmateError(
+            f"the inputs and outputs have {total_bytes} bytes; the limit is {MAX_PORTS_BYTES}"
+        )
 
 
 def _dense(place: Allocation, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:

@@ -14,7 +14,7 @@ import numpy as np
 
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
-from gemmate_hw.spec.isa import Instruction, Wait
+from gemmate_hw.spec.isa import REGIONS, Instruction, Wait
 
 if TYPE_CHECKING:
     from gemmate.graph.model import Graph
@@ -27,6 +27,9 @@ CONSTANTS_REGION = 0
 SCRATCH_REGION = 1
 FIRST_PORT_REGION = 2
 MAX_REGION_BYTES = 1 << 31
+MAX_PORTS = REGIONS - FIRST_PORT_REGION
+MAX_PORTS_BYTES = 1 << 32
+"""Of all inputs and outputs together."""
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmate.graph.ports import MAX_RANK
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import SCALE_RECORD, Buffer
 
-from .arguments import MAX_AXES, integer
+from .arguments import integer
 from .elements import dtype_name
 
 
@@ -189,8 +190,8 @@ class View(NamedTuple):
         return list(zip(self.shape, self.strides, strict=True))
 
     def _with_axes(self, axes: list[tuple[int, int]]) -> View:
-        if len(axes) > MAX_AXES:
-            raise GemmateError(f"a view with {len(axes)} axes; the limit is {MAX_AXES}")
+        if len(axes) > MAX_RANK:
+            raise GemmateError(f"a view with {len(axes)} axes; the limit is {MAX_RANK}")
         shape, strides = zip(*axes, strict=True) if axes else ((), ())
         return View(self.allocation, self.dtype, self.offset, shape, strides)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import os
 import stat
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,14 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, numpy_helper
 from onnx.checker import MAXIMUM_PROTOBUF, ValidationError
 
+from gemmate.graph.ports import check_name
 from gemmate.graph.rules import check_size
 from gemmate_hw.spec.arithmetic import Array
-from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.errors import GemmateError, brief
+
+MAX_NODES = 100_000
+MAX_CONSTANT_ITEMS = 1 << 31
+"""In all of a model's constants. One that several nodes share counts for each."""
 
 _TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8)
 _CONSTANT_TYPES = (*_TYPES, TensorProto.INT32, TensorProto.INT64)
@@ -36,31 +44,77 @@ def load_model(path: Path) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         raise GemmateError("not an ONNX model, or a cut one: it lacks outputs or an opset")
     graph = model.graph
+    if len(graph.node) > MAX_NODES:
+        raise GemmateError(f"{len(graph.node):,} nodes; the limit is {MAX_NODES:,}")
+    if graph.sparse_initializer:
+        name = brief(graph.sparse_initializer[0].values.name)
+        raise GemmateError(f"tensor {name} is sparse; only dense constants are supported")
     names = [item.name for item in (*graph.input, *graph.output, *graph.initializer)]
     for node in graph.node:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output]
         names += [attribute.name for attribute in node.attribute]
     for name in names:
         if not isinstance(name, str):  # Protobuf hands over undecodable text as bytes.
-            raise GemmateError(f"corrupt: the name {name!r} is not UTF-8")
+            raise GemmateError(f"corrupt: the name {brief(name)} is not UTF-8")
+        check_name(name)
     return model
+
+
+def check_constants(initializers: Iterable[TensorProto], nodes: Sequence[onnx.NodeProto]) -> None:
+    """Refuse too many constants by their declared shapes, before any is read or copied.
+
+    Each node comes after those that it reads, and passes on the size of its first input.
+    """
+    tensors = {tensor.name: tensor for tensor in initializers}
+    tensors |= {n.output[0]: a.t for n in nodes for a in n.attribute if a.HasField("t")}
+    used = dict.fromkeys(name for node in nodes for name in node.input if name in tensors)
+    sizes = {name: _items(f"tensor {name!r}", tensors[name]) for name in used}
+    stored, read = sum(sizes.values()), 0
+    for node in nodes:
+        if node.input:
+            first, *others = (sizes.get(name, 0) for name in node.input)
+            sizes[node.output[0]] = first
+            read += sum(others)
+    if (total := max(stored, read)) > MAX_CONSTANT_ITEMS:
+        raise GemmateError(
+            f"its nodes read {total:,} constant elements; the limit is {MAX_CONSTANT_ITEMS:,}"
+        )
 
 
 def read_tensor(name: str, tensor: TensorProto, folder: Path) -> Array:
     """A constant's values. External data must lie within ``folder``."""
     what = f"tensor {name!r}"
-    _dtype(what, tensor.data_type, _CONSTANT_TYPES)
-    check_size(what, [size or 1 for size in tensor.dims])
+    dtype = _dtype(what, tensor.data_type, _CONSTANT_TYPES)
+    size_bytes = _items(what, tensor) * dtype.itemsize
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
-            location = {item.key: item.value for item in tensor.external_data}.get("location", "")
-            if not (folder / location).resolve().is_relative_to(folder.resolve()):
-                raise GemmateError(
-                    f"{what} has its data in {location!r}, outside the model's folder"
-                )
+            _check_external(what, tensor, folder, size_bytes)
         return numpy_helper.to_array(tensor, str(folder))
     except (OSError, TypeError, ValueError, ValidationError) as error:
-        raise GemmateError(f"{what} cannot be read: {str(error)!r}") from None
+        raise GemmateError(f"{what} cannot be read: {str(error)!r:.300}") from None
+
+
+def _items(what: str, tensor: TensorProto) -> int:
+    check_size(what, [size or 1 for size in tensor.dims])
+    items: int = math.prod(tensor.dims)
+    return items
+
+
+def _check_external(what: str, tensor: TensorProto, folder: Path, size_bytes: int) -> None:
+    """Refuse data that lies outside the folder, or has another size than the tensor."""
+    keys = {item.key: item.value for item in tensor.external_data}
+    location = keys.get("location", "")
+    path = Path(os.path.realpath(folder / location))
+    if not path.is_relative_to(os.path.realpath(folder)):
+        raise GemmateError(f"{what} has its data in {brief(location)}, outside the model's folder")
+    problem = f"{what} cannot be read from {brief(location)}"
+    if not os.path.isfile(path):
+        raise GemmateError(f"{problem}: there is no such file beside the model")
+    left_bytes = max(path.stat().st_size - int(keys.get("offset", 0)), 0)
+    # ONNX reads to the file's end when the length is absent; some releases, when it is 0.
+    found_bytes = min(int(keys.get("length", 0)) or left_bytes, left_bytes)
+    if found_bytes != size_bytes:
+        raise GemmateError(f"{problem}: found {found_bytes:,} bytes; expected {size_bytes:,}")
 
 
 def declared_input(info: onnx.ValueInfoProto) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -20,13 +20,12 @@ from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
 from ..arithmetic import Grid
 from ..builder import GraphBuilder
 from . import elementwise, linear, pools, quantizers, shapes  # noqa: F401  (They fill the registry.)
-from .files import declared_input, load_model, read_tensor
+from .files import check_constants, declared_input, load_model, read_tensor
 from .registry import STANDARD_DOMAINS, Call, look_up
 from .values import Integers, Real, Value
 
 MIN_OPSET = 10
 """The first with QuantizeLinear."""
-MAX_NODES = 100_000
 
 _QUANTIZED_PREFIXES = ("Q", "Dequantize", "DynamicQuantize")
 _FLOAT_MODEL = (
@@ -38,8 +37,6 @@ def read(path: str | os.PathLike[str]) -> Graph:
     """The graph of a QDQ model. One error lists all the nodes that are not supported."""
     try:
         model = load_model(Path(path))
-        if len(model.graph.node) > MAX_NODES:
-            raise GemmateError(f"{len(model.graph.node):,} nodes; the limit is {MAX_NODES:,}")
         for opset in model.opset_import:
             if opset.domain in STANDARD_DOMAINS and opset.version < MIN_OPSET:
                 raise GemmateError(f"opset {opset.version}; the oldest supported is {MIN_OPSET}")
@@ -84,6 +81,7 @@ class _Reader:
                 with suppress(_Refused), self._recording(node):
                     look_up(node)
             raise GemmateError(self._report(_FLOAT_MODEL))
+        check_constants(self._initializers.values(), nodes)
         for node in nodes:
             with suppress(_Refused), self._recording(node):
                 self._node(node, needed)

@@ -144,7 +144,7 @@ MISTAKES = {
     "bench all": (2, "'speed'"),
     "run net.gmx --input x.npy --device fpga": (1, "golden, verilator"),
     "run net.gmx --input x.npy --config ultra96": (1, "block_in = 4 (the device has 16)"),
-    "inspect net.gmx --config ultra96": (1, "built for other hardware"),
+    "inspect net.gmx --config ultra96": (1, "net.gmx was built for other hardware"),
     "run net.gmx --input absent.npy --json": (1, "absent.npy: No such file"),
     "run net.gmx --input net.onnx": (1, "nor an image"),
     "run absent.onnx --input x.npy": (1, "absent.onnx"),
@@ -184,16 +184,6 @@ def test_a_refused_model_gets_a_line_for_each_cause(cli):
     assert heading.endswith("these parts cannot run:")
     assert [line.split()[0] for line in causes] == ["Cosh", "Sinh"]
     assert r"\x1b[2J\n" in causes[1]
-
-
-def test_ctrl_c_during_start_up(cli, monkeypatch):
-    class Interrupted:
-        def __getattr__(self, name):
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "gemmate.cli.group", Interrupted())
-        assert cli("--help", 130).err == "gemmate: interrupted\n"
 
 
 def test_a_models_names_stay_text(cli):

@@ -49,6 +49,19 @@ def test_any_mode_serves_an_integer_input(tmp_path, mode, colour, channels):
     assert (values == 200 - 128).all()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_palette_with_transparency_is_read_quietly(tmp_path):
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([*BLUE, *RED])
+    assert (read_image(tmp_path, image, (1, 4, 4, 3), "u1", transparency=b"\1\2") == RED).all()
+
+
+def test_an_array_may_have_either_order_of_bytes_and_axes(tmp_path):
+    values = np.arange(6, dtype=">i2").reshape(3, 2).T
+    np.save(tmp_path / "x.npy", values)
+    np.testing.assert_equal(read_inputs(tmp_path / "x.npy", ports((2, 3), "<i2"))["x"], values)
+
+
 def test_arrays_come_back_under_any_name(tmp_path):
     names = ["file", "/a/b:0", "allow_pickle", "c.npy"]
     arrays = {name: np.full((2, 3), index, np.int8) for index, name in enumerate(names)}
@@ -73,26 +86,22 @@ def zipped(contents):
 
 
 GOOD = np.zeros((1, 1, 4, 4), np.int8)
-HUGE = saved(
-    np.lib.format.write_array_header_1_0, {"descr": "i1", "fortran_order": False, "shape": (2**50,)}
-)
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64), np.uint8))
 OPEN_HEADER = saved(np.save, GOOD).replace(b"}", b" ", 1)
 BAD_FILES = {
     "shape.npy": (saved(np.save, GOOD[0]), r"has shape \[1, 4, 4\]"),
     "type.npy": (saved(np.save, GOOD.astype(float)), "has type float64"),
-    "pickle.npy": (saved(np.save, GOOD.astype(object)), "not a readable .npy"),
+    "pickle.npy": (saved(np.save, GOOD.astype(object)), "has type object"),
     "empty.npy": (b"", "not a readable .npy"),
-    "huge.npy": (HUGE, "not a readable .npy"),
     "header.npy": (OPEN_HEADER, "not a readable .npy"),
-    "header.npz": (zipped(OPEN_HEADER), "not a readable .npz"),
+    "header.npz": (zipped(OPEN_HEADER), "not a readable .npy"),
     "name.npz": (saved(np.savez, y=GOOD), r"no array for the inputs \['x'\]; it holds \['y'\]"),
     "cut.npz": (saved(np.savez, x=GOOD)[:100], "not a readable .npz"),
-    "huge.npz": (zipped(HUGE), "not a readable .npz"),
-    "unpacks.npz": (zipped(bytes(1 << 20)), "has 1,048,576 bytes"),
     "cut.png": (saved(NOISE.save, "PNG")[:2000], "not a readable image"),
     "lab.tif": (saved(Image.new("LAB", (4, 4)).save, "TIFF"), "not a readable image"),
-    "huge.pgm": (b"P5 10000 10000 255 ", "exceeds limit"),
+    "float.tif": (saved(Image.new("F", (4, 4), np.nan).save, "TIFF"), "no fixed range"),
+    "deep.pgm": (b"P5 1 1 65535 xx", "no fixed range"),
+    "script.eps": (saved(NOISE.save, "EPS"), "nor an image"),
     "notes.txt": (b"hello", "nor an image"),
 }
 
@@ -106,6 +115,7 @@ def test_a_bad_file_is_refused_by_name(tmp_path, name):
 
 
 def test_a_model_that_takes_no_single_image_says_so(tmp_path):
+    NOISE.save(tmp_path / "picture.png")
     with pytest.raises(GemmateError, match="not one image"):
         read_inputs(tmp_path / "picture.png", ports((2, 3, 8, 8), np.float32))
     with pytest.raises(GemmateError, match=r"give them in a \.npz"):

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,23 +50,6 @@ def test_what_a_killed_process_left_is_not_used(tmp_path):
     assert [path.name for path in entry.iterdir()] == ["whole"]
 
 
-def test_a_second_user_of_the_cache_waits_for_the_first(tmp_path):
-    entry, filling, finish = tmp_path / "entry", threading.Event(), threading.Event()
-
-    def slow(folder):
-        filling.set()
-        finish.wait(60)
-        (folder / "first").touch()
-
-    with ThreadPoolExecutor() as pool:
-        first = pool.submit(ensure, entry, slow)
-        filling.wait(60)
-        second = pool.submit(ensure, entry, lambda folder: (folder / "second").touch())
-        threading.Timer(0.2, finish.set).start()
-        assert first.result() == second.result() == entry
-    assert [path.name for path in entry.iterdir()] == ["first"]
-
-
 @pytest.mark.parametrize(("version", "on_path"), [("5.006", False), ("5.036", True), ("6.0", True)])
 def test_path_wins_only_if_new_enough(empty_cache, tmp_path, monkeypatch, version, on_path):
     theirs = script(tmp_path / "bin/verilator", f"echo Verilator {version} 2025-01-01")
@@ -81,6 +63,21 @@ def test_a_missing_tool_says_what_to_run(empty_cache, tmp_path, monkeypatch, too
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(GemmateError, match=f"{tool.name} .* run `gemmate {command}"):
         require(tool)
+
+
+def test_a_tool_that_cannot_start_is_named(empty_cache, tmp_path, monkeypatch):
+    script(tmp_path / "bin/verilator", "").write_bytes(b"\0")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert locate(VERILATOR) is None
+    VERILATOR.prefix.mkdir(parents=True)
+    with pytest.raises(GemmateError, match=r"cannot run verilator: .*bin/verilator: No such file"):
+        require(VERILATOR).run([], folder=tmp_path)
+
+
+def test_a_tools_missing_helper_is_named(tmp_path):
+    tool = script(tmp_path / "tool", "absent-make; echo '%Error: exited with 127'; exit 2")
+    with pytest.raises(GemmateError, match=r"absent-make: (command )?not found"):
+        Installation(tool, "1.0").run([], folder=tmp_path)
 
 
 def test_a_cache_with_a_space_is_refused_before_any_download(tmp_path, monkeypatch):

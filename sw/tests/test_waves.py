@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from pywellen import Waveform
 
+from commands import failure, files
 from configs import TINY
 from gemmate import Assembler
-from gemmate.api import waves
+from gemmate.api import recorder, waves
 from gemmate.devices.golden import GoldenCore
-from gemmate.devices.verilator.replay import Replay
 from gemmate.tools.verilog import verilog_file
 from gemmate_hw.spec.geometry import Buffer
 from test_check import spoil
@@ -99,17 +99,33 @@ def test_the_cycles_that_a_check_suggests_hold_the_instruction(cli, monkeypatch)
 
 
 def test_an_interrupted_recording_leaves_the_old_file(cli, monkeypatch):
-    record = Replay.record
+    record = recorder.record
 
-    def interrupted(replay, path, cycles, _progress):
-        record(replay, path, cycles)
+    def interrupt(_done, _total):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Replay, "record", interrupted)
+    monkeypatch.setattr(recorder, "record", lambda *job: record(*job[:-1], interrupt))
     Path("w.fst").write_text("precious")
     before = set(Path().iterdir())
     cli(f"{RUN} --waves w.fst --cycles :10", 130)
     assert (Path("w.fst").read_text(), set(Path().iterdir())) == ("precious", before)
+
+
+def test_a_full_disk_leaves_the_old_file(cli):
+    cli(f"{RUN} --waves w.fst --cycles :10")
+    before = files()
+    message = failure(f"{RUN} --waves w.fst --cycles :500", file_bytes=4096)
+    assert message.startswith("cannot write w.fst: ")
+    assert files() == before
+
+
+def test_waves_that_are_cut_short_are_told_from_whole_ones(cli):
+    cli(f"{RUN} --waves w.fst --cycles :10")
+    path = Path("w.fst")
+    whole = path.read_bytes()
+    for damaged in (b"", whole[:-1], whole[: len(whole) // 2], bytes(330) + whole[330:]):
+        path.write_bytes(damaged)
+        assert not recorder.is_whole(path)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def open_device(
     return Device(BACKENDS[name](config), config, progress)
 
 
-def check_hardware(built_for: Config, found: Config) -> None:
+def check_hardware(built_for: Config, found: Config, what: str = "the program") -> None:
     """Refuse a program for another circuit. Keys that no program depends on may differ."""
     wanted, present = program_keys(built_for), program_keys(found)
     differences = [
@@ -117,4 +117,4 @@ def check_hardware(built_for: Config, found: Config) -> None:
         if value != present[key]
     ]
     if differences:
-        raise GemmateError(f"the program was built for other hardware: {', '.join(differences)}")
+        raise GemmateError(f"{what} was built for other hardware: {', '.join(differences)}")

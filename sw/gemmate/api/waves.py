@@ -14,12 +14,12 @@ from gemmate.devices.verilator.backend import VerilatorBackend
 from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.replay import Replay
 from gemmate.graph.ports import inputs_to_device
-from gemmate.program.files import replacing
 from gemmate.program.program import Image, Program, image_of
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
 from gemmate_hw.spec.geometry import Stage
 
+from . import recorder
 from .result import Result, result_of
 
 
@@ -79,9 +79,7 @@ def run_with_waves(
 
     def record(target: Path, cycles: range) -> None:
         with bars("Recording", before="Starting the simulator that records waves") as bar:
-            replay = Replay(config, harness_library(config, trace=True), dram)
-            with replacing(target) as file:
-                replay.record(Path(file.name), cycles, bar)
+            recorder.record(config, harness_library(config, trace=True), dram, target, cycles, bar)
 
     try:
         with bars("Running", before="Starting the simulator") as bar:

@@ -19,7 +19,7 @@ from rich.progress import (
 from rich.table import Column, Table
 from rich.text import Text
 
-from .text import printable
+from gemmate_hw.spec.errors import printable
 
 BUILDING = "Starting the simulator; the first time, this builds it"
 _UNWRAPPED_COLUMNS = 10_000

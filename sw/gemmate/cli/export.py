@@ -9,7 +9,7 @@ import click
 from gemmate_hw.spec.config import Config
 
 from .options import config_option
-from .text import printable
+from .text import print_line
 
 
 @click.command("export")
@@ -31,4 +31,4 @@ def command(output: Path, config: Config) -> None:
     with spinner("Generating the Verilog"):
         paths = export(config, output)
     for path in paths:
-        click.echo(printable(str(path)))
+        print_line(str(path))

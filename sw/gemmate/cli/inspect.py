@@ -30,7 +30,7 @@ def command(path: Path, config: Config, as_json: bool) -> None:
     with spinner("Reading the program"):
         program = load(path)
         if config_was_given():
-            check_hardware(program.config, config)
+            check_hardware(program.config, config, str(path))
         report, disassembly = program_report(program), program.disassemble()
     if as_json:
         print_json(report | {"disassembly": disassembly})

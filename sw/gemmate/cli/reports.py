@@ -15,7 +15,7 @@ from gemmate.program.program import CONSTANTS_REGION, SCRATCH_REGION, Program, i
 from gemmate_hw.spec.config import Config, config_to_dict
 
 from .display import print_table
-from .text import printable
+from .text import print_line
 
 
 def program_report(program: Program) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def print_program_report(report: Mapping[str, Any]) -> None:
         click.echo()
     for side in ("input", "output"):
         for name, port in report[f"{side}s"].items():
-            click.echo(printable(f"{side} {name}: {port['dtype']} {port['shape']}"))
+            print_line(f"{side} {name}: {port['dtype']} {port['shape']}")
     click.echo(f"{report['macs']:,} MACs on a {_array(report['config'])} array")
     click.echo(
         f"{report['instructions']:,} instructions in {report['code_bytes']:,} bytes, "

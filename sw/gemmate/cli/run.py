@@ -11,7 +11,7 @@ import click
 from gemmate_hw.spec.config import Config
 
 from .options import FILE, check_output, config_option, config_was_given, json_option, memory_option
-from .text import print_json, printable
+from .text import print_json, print_line
 
 if TYPE_CHECKING:
     from gemmate_hw.spec.arithmetic import Array
@@ -94,7 +94,7 @@ def command(
         with spinner("Reading the program"):
             program = programs.load(model)
         config = config if config_was_given() else program.config
-        check_hardware(program.config, config)  # Before a simulator is built for nothing.
+        check_hardware(program.config, config, str(model))  # Before a simulator is built in vain.
     else:
         with spinner("Compiling"):
             program = programs.compile(model, config)
@@ -124,11 +124,11 @@ def command(
         return
     print_run_report(report)
     for name, values in result.outputs.items():
-        click.echo(printable(f"{name}: {values.dtype} {list(values.shape)}, {_summary(values)}"))
+        print_line(f"{name}: {values.dtype} {list(values.shape)}, {_summary(values)}")
     if check:
         click.echo("Checked: all of DRAM equals the golden device's")
     if recorded:
-        click.echo(printable(f"Waves: cycles {recorded.start:,} to {recorded.stop:,} in {waves}"))
+        print_line(f"Waves: cycles {recorded.start:,} to {recorded.stop:,} in {waves}")
 
 
 def _cycle_range(text: str) -> tuple[int, int | None]:

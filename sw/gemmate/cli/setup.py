@@ -7,7 +7,7 @@ import click
 from gemmate_hw.spec.config import Config
 
 from .options import config_option, config_was_given
-from .text import printable
+from .text import print_line
 
 
 @click.command("setup")
@@ -32,8 +32,8 @@ def command(synth: bool, config: Config) -> None:
             found = install(tool)
             if tool is VERILATOR:
                 compressors(found)  # So that `run --waves` needs no network later.
-        click.echo(printable(f"{tool.name} {found.version}: {found.executable}"))
+        print_line(f"{tool.name} {found.version}: {found.executable}")
     if config_was_given():
         with spinner("Building the simulator"):
             library = harness_library(config)
-        click.echo(printable(f"simulator: {library}"))
+        print_line(f"simulator: {library}")

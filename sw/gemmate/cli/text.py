@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
+from gemmate_hw.spec.errors import printable
 
-def printable(text: str) -> str:
-    """``text`` on one line, with terminal escapes and other control characters spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+def print_line(text: str) -> None:
+    click.echo(printable(text))
 
 
 def print_json(report: Mapping[str, Any]) -> None:

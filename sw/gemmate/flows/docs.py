@@ -51,4 +51,4 @@ if __name__ == "__main__":
     for path in map(Path, sys.argv[1:]):
         text = path.read_text(encoding="utf-8")
         if (fresh := refresh(text, path.parent)) != text:
-            write_atomically(path, fresh.encode())
+            write_atomically({path: fresh.encode()})

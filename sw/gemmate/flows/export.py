@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gemmate.program.files import write_atomically
+from gemmate.program.files import making_folder, write_atomically
 from gemmate.tools.verilog import verilog_file
 from gemmate_hw.spec.bitfields import Format
 from gemmate_hw.spec.config import Config, config_to_dict
@@ -22,22 +22,25 @@ from .packages import fusesoc_core, vivado_script
 
 def export(config: Config, folder: Path) -> list[Path]:
     """Write the files into ``folder``, and list them. The same config gives the same bytes."""
-    folder.mkdir(parents=True, exist_ok=True)
+    with making_folder(folder):
+        files = {folder / name: text.encode() for name, text in _texts(config).items()}
+        write_atomically(files)
+    return list(files)
+
+
+def _texts(config: Config) -> dict[str, str]:
     verilog, prefix = verilog_file(config), config.module_prefix
     script = f"{prefix}_ip.tcl"
     # Exports with different prefixes can share a folder.
     registers = "registers" if prefix == Config.module_prefix else f"{prefix}_registers"
-    texts = {
-        folder / verilog.name: verilog.read_text(encoding="utf-8"),
-        folder / script: vivado_script(config, verilog.name, script),
-        folder / f"{prefix}.core": fusesoc_core(config, verilog.name),
-        folder / f"{prefix}.h": c_header(config),
-        folder / f"{registers}.md": _markdown(config),
-        folder / f"{registers}.json": json.dumps(_description(config), indent=2) + "\n",
+    return {
+        verilog.name: verilog.read_text(encoding="utf-8"),
+        script: vivado_script(config, verilog.name, script),
+        f"{prefix}.core": fusesoc_core(config, verilog.name),
+        f"{prefix}.h": c_header(config),
+        f"{registers}.md": _markdown(config),
+        f"{registers}.json": json.dumps(_description(config), indent=2) + "\n",
     }
-    for path, text in texts.items():
-        write_atomically(path, text.encode())
-    return list(texts)
 
 
 def _markdown(config: Config) -> str:

@@ -10,11 +10,10 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from gemmate.tools.cache import CACHE_VARIABLE
+from gemmate.tools.disk import scratch_folder
 from gemmate_hw.spec.config import Config, verilog_keys
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.presets import DEFAULT_PRESET
@@ -55,8 +54,7 @@ def _with_array(config: Config, side: int) -> Config:
 
 def _export(config: Config) -> tuple[float, float, int]:
     """Seconds by the clock and of CPU time, and the bytes of Verilog."""
-    with TemporaryDirectory(prefix="gemmate-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         keys = {"base": DEFAULT_PRESET, **verilog_keys(config)}
         source = folder / "config.toml"
         lines = (f"{key} = {json.dumps(value)}\n" for key, value in keys.items())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,7 +12,9 @@ import rattler
 from gemmate_hw.spec.errors import GemmateError
 
 from .cache import CACHE_VARIABLE, ensure
+from .disk import blaming_full_disk
 from .programs import Installation, Tool, require
+from .worker import call_apart
 
 # A second Python would shadow ours on PATH. Graphviz, with all of GTK, only draws schematics.
 _LEFT_OUT = {"python", "graphviz"}
@@ -24,28 +27,40 @@ def install(tool: Tool) -> Installation:
             f"cannot install {tool.name} in {tool.prefix}: its makefiles fail on a path with a "
             f"space; set {CACHE_VARIABLE} to another folder"
         )
-    ensure(tool.prefix, lambda folder: asyncio.run(_download(tool, folder)))
+
+    def fill(folder: Path) -> None:
+        with (
+            TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as downloads,
+            blaming_full_disk(folder.parent),
+        ):
+            try:
+                # Rattler's threads go on writing after it has failed or been cancelled.
+                call_apart(partial(_download, tool, folder, Path(downloads)))
+            except GemmateError as error:
+                raise GemmateError(
+                    f"could not install {tool.name} from conda-forge: {error}"
+                ) from None
+
+    ensure(tool.prefix, fill)
     return require(tool)
 
 
-async def _download(tool: Tool, folder: Path) -> None:
-    try:
-        with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as downloads:
-            records = await rattler.solve(
-                ["conda-forge"],
-                [f"{tool.name}={tool.pinned_version}"],
-                gateway=rattler.Gateway(cache_dir=Path(downloads, "index")),
-                virtual_packages=rattler.VirtualPackage.detect(),
-            )
-            await rattler.install(
-                _needed(tool.name, records),
-                target_prefix=folder,
-                alternative_target_prefix=tool.prefix,
-                cache_dir=Path(downloads, "packages"),
-            )
-    except Exception as error:  # Rattler's exceptions share no other base.
-        reason = " ".join(str(error).split())
-        raise GemmateError(f"could not install {tool.name} from conda-forge: {reason}") from error
+def _download(tool: Tool, folder: Path, downloads: Path) -> None:
+    async def steps() -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            [f"{tool.name}={tool.pinned_version}"],
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(
+            _needed(tool.name, records),
+            target_prefix=folder,
+            alternative_target_prefix=tool.prefix,
+            cache_dir=downloads / "packages",
+        )
+
+    asyncio.run(steps())
 
 
 def _needed(name: str, records: list[rattler.RepoDataRecord]) -> list[rattler.RepoDataRecord]:

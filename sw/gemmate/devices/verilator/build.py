@@ -6,9 +6,9 @@ import os
 import platform
 import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from gemmate.tools.cache import cache_folder, digest, ensure
+from gemmate.tools.disk import scratch_folder
 from gemmate.tools.programs import VERILATOR, Installation, require
 from gemmate.tools.verilog import verilog_file
 from gemmate_hw.spec.config import Config
@@ -52,15 +52,15 @@ def harness_library(config: Config, *, trace: bool = False) -> Path:
 
     def build(folder: Path) -> None:
         jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
-        with TemporaryDirectory(prefix="gemmate-", ignore_cleanup_errors=True) as scratch:
+        with scratch_folder() as scratch:
             for source in sources:
                 shutil.copy(source, scratch)
             names = [source.name for source in sources if source.suffix != ".h"]
             for level, flags in passes.items():
-                verilator.run([*flags, "--build-jobs", str(jobs), *names], folder=Path(scratch))
+                verilator.run([*flags, "--build-jobs", str(jobs), *names], folder=scratch)
                 if level == _RECORDING:
-                    record_profile(config, Path(scratch, _LIBRARY_NAME))
-            shutil.copy(Path(scratch, _LIBRARY_NAME), folder)
+                    record_profile(config, scratch / _LIBRARY_NAME)
+            shutil.copy(scratch / _LIBRARY_NAME, folder)
 
     texts = [source.read_bytes() for source in sources]
     key = digest(texts, passes, verilator.version, _cpu())

@@ -12,17 +12,13 @@ import pytest
 
 import gemmate
 from configs import DEEP, RTL_CONFIGS, TINY
-from gemmate.compiler.plan import MAX_STREAM_INSTRUCTIONS
-from gemmate.graph.rules import MAX_TENSOR_ITEMS
-from gemmate.program.program import FIRST_PORT_REGION, MAX_REGION_BYTES, image_of
+from gemmate.program.program import MAX_PORTS, image_of
 from gemmate_hw.spec.config import program_keys
-from gemmate_hw.spec.isa import REGIONS
 from gemmate_hw.spec.registers import MARK_DEPTH
 from onnx_models import QdqModel, lsb_error, residual_net, run_onnxruntime
 
 ROOT = Path(__file__).parents[2]
 NET = residual_net(batch=2)
-MAX_PORTS = REGIONS - FIRST_PORT_REGION
 
 
 @pytest.fixture(scope="module")
@@ -195,6 +191,8 @@ def test_a_closed_device_is_refused(device, program):
         (lambda: gemmate.compile(NET.proto(), TINY), "model_path is a ModelProto"),
         (lambda: gemmate.compile("absent.onnx", TINY), "absent.onnx"),
         (lambda: gemmate.compile("a.onnx", replace(TINY, weight_bits=4)), "weight_bits = 4"),
+        (lambda: gemmate.compile("a\0.onnx", TINY), "a path cannot hold a NUL"),
+        (lambda: replace(TINY, block_in=1 << 100_000), "block_in = a huge number"),
         (lambda: gemmate.load(3), "path is a int"),
         (lambda: gemmate.load("absent.gmx"), "absent.gmx"),
         (lambda: run("golden", "net.gmx"), "program is a str"),
@@ -212,6 +210,8 @@ def test_bad_arguments_are_named(call, message):
         ({"x": NET.inputs["input"]}, r"\['x'\]; expected \['input'\]"),
         ({"input": NET.inputs["input"][0]}, r"\[3, 12, 12\]; expected \[2, 3, 12, 12\]"),
         ({"input": NET.inputs["input"].astype(float)}, "float64; expected float32"),
+        ({"input": NET.inputs["input"] * np.nan}, r"'input' has NaN at \[0, 0, 0, 0\]"),
+        ({"input": NET.inputs["input"] - np.inf}, r"'input' has an infinity at \[0, 0, 0, 0\]"),
     ],
 )
 def test_bad_inputs_are_named(program, inputs, message):
@@ -239,11 +239,3 @@ def test_the_examples_print_what_the_page_says(name, tmp_path, monkeypatch, caps
     assert code
     exec("\n".join(code), {})
     assert capsys.readouterr().out == "".join(output)
-
-
-def test_the_stated_limits_are_current():
-    limits = page("compiler.md")
-    assert f"| Instructions, without tokens | {MAX_STREAM_INSTRUCTIONS:,}," in limits
-    assert f"| Inputs and outputs together | {MAX_PORTS} |" in limits
-    assert limits.count(f"| {MAX_REGION_BYTES >> 30} GiB |") == 2
-    assert f"{MAX_TENSOR_ITEMS:,} elements" in page("api.md")

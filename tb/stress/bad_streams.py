@@ -28,7 +28,7 @@ from gemmate_hw.spec.isa import (
 from gemmate_hw.spec.job import DESCRIPTOR, JOB_ALIGN_BYTES, REGION
 
 from .errand import errand, errand_job
-from .jobs import Job, Stream, place
+from .jobs import Job, Stream, place, tasks_of
 from .programs import ExtremeMaker, patterns_of
 
 
@@ -82,13 +82,18 @@ def illegal_instructions(config: Config, rng: np.random.Generator) -> Iterator[J
 
 
 def unmet_tokens(config: Config, rng: np.random.Generator) -> Iterator[Job]:
-    """For each pair of queues: one instruction too many, the most that fits, and another core."""
+    """For each pair of queues: one instruction too many, the most, another core, and just right."""
     stream = errand(config)
     for queue, other in product(QUEUES, QUEUES):
         at = int(rng.integers(len(stream.instructions) + 1))
-        before = sum(i.queue is other and not isinstance(i, Wait) for i in stream.instructions[:at])
+        before = tasks_of(other, stream.instructions[:at])
         foreign = int(rng.integers(1, WAIT["core"].limits[1] + 1))
-        for count, core in ((before + 1, 0), (WAIT["count"].limits[1], 0), (before, foreign)):
+        for count, core in (
+            (before + 1, 0),
+            (WAIT["count"].limits[1], 0),
+            (before, foreign),
+            (before, 0),
+        ):
             token = Wait(queue=queue, other=other, count=count, core=core)
             instructions = [*stream.instructions[:at], token, *stream.instructions[at:]]
             yield place(replace(stream, instructions=instructions), rng)

@@ -29,7 +29,7 @@ from .jobs import Job, place
 from .programs import stream_of
 from .weather import Weather
 
-QUICK_CASES = 16
+QUICK_SEED, QUICK_CASES = 1, 16
 """Those of `make test`, on `tiny`."""
 _MOST_STEPS = 80
 _LEAST_STEPS = 10

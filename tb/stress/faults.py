@@ -24,7 +24,7 @@ from gemmate_hw.spec.registers import JOB_QUEUE_DEPTH, REGISTERS, Cause
 from . import bad_streams
 from .bench import Bench, Hardware
 from .errand import errand_job
-from .jobs import Job, region_name, uses_dram
+from .jobs import Job, region_name, tasks_of, uses_dram
 from .weather import CALM, CHANNELS, Weather
 
 Place = tuple[Stage, int]
@@ -74,7 +74,9 @@ def illegal_instructions(hardware: Hardware) -> None:
 
 
 def unmet_tokens(hardware: Hardware) -> None:
-    _end_as_on_golden(hardware, _jobs(bad_streams.unmet_tokens, hardware.config), {Cause.TOKEN})
+    _end_as_on_golden(
+        hardware, _jobs(bad_streams.unmet_tokens, hardware.config), {Cause.NONE, Cause.TOKEN}
+    )
 
 
 def bad_descriptors(hardware: Hardware) -> None:
@@ -170,9 +172,7 @@ def abort_at_each_cycle(hardware: Hardware) -> None:
             assert bursts == [port.bursts for port in bench.rig.traffic()], "a burst followed it"
             indices.append(fault.index)
         _recover(bench, job, fault)
-    computes = sum(
-        i.queue is Stage.COMPUTE and not isinstance(i, Wait) for i in job.stream.instructions
-    )
+    computes = tasks_of(Stage.COMPUTE, job.stream.instructions)
     assert late and indices == sorted(indices) and set(indices) == set(range(computes + 1))
 
 
@@ -270,18 +270,3 @@ def full_job_queue(hardware: Hardware) -> None:
         hardware.witness(job, fault)
         bench.run_exactly(errand_job(hardware.config, 1))
         assert bench.fields("fault")["cause"] is Cause.NONE
-
-
-FAULT_TESTS: list[Callable[[Hardware], None]] = [
-    bad_descriptors,
-    unmet_tokens,
-    illegal_instructions,
-    full_job_queue,
-    slow_ports,
-    silent_ports,
-    error_on_each_beat,
-    edges_of_regions_and_buffers,
-    abort_at_each_cycle,
-    reset_at_each_cycle,
-]
-"""The quickest first."""

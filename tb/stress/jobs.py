@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,8 +15,8 @@ from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.bitfields import WORD_BYTES
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import OFFSET_BITS, encoding_of
-from gemmate_hw.spec.geometry import AXI_PAGE_BYTES
-from gemmate_hw.spec.isa import Instruction, Opcode, Pattern, Transfer
+from gemmate_hw.spec.geometry import AXI_PAGE_BYTES, Stage
+from gemmate_hw.spec.isa import Instruction, Opcode, Pattern, Transfer, Wait
 from gemmate_hw.spec.job import (
     DESCRIPTOR,
     DESCRIPTOR_BYTES,
@@ -84,6 +84,11 @@ class Job:
 
 def region_name(number: int) -> str:
     return f"region {number}"
+
+
+def tasks_of(queue: Stage, instructions: Iterable[Instruction]) -> int:
+    """How many of them that queue retires."""
+    return sum(i.queue is queue and not isinstance(i, Wait) for i in instructions)
 
 
 def uses_dram(instruction: Instruction) -> bool:

@@ -19,7 +19,7 @@ from gemmate_hw.spec.geometry import QUEUES, Buffer
 from gemmate_hw.spec.isa import REGIONS, Compute, Instruction, Pattern, Source, Target, Wait
 from stream_random import CONSTANTS, DATA, StreamMaker
 
-from .jobs import Stream, uses_dram
+from .jobs import Stream, tasks_of, uses_dram
 
 _PUSHES = 3
 
@@ -40,8 +40,11 @@ def stream_of(config: Config, seed: int, steps: Sequence[int]) -> Stream:
     maker.log_buffers()
     instructions: list[Instruction] = list(with_tokens(config, maker.tasks))
     rng = np.random.default_rng(seed)
-    queue, other = (QUEUES[at] for at in rng.permutation(len(QUEUES))[:2])
-    instructions.insert(rng.integers(len(instructions)), Wait(queue=queue, other=other, count=0))
+    for share in (0, 1):  # Needless tokens, which may join any two queues.
+        queue, other = (QUEUES[at] for at in rng.permutation(len(QUEUES))[:2])
+        at = rng.integers(len(instructions))
+        count = share * tasks_of(other, instructions[:at])
+        instructions.insert(at, Wait(queue=queue, other=other, count=count))
     check(config, instructions, maker.regions())
     contents = {CONSTANTS: maker.constants, DATA: maker.inputs["data"].tobytes()}
     return Stream(config, instructions, maker.regions(), contents)

@@ -14,7 +14,7 @@ from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.isa import Instruction, Wait
 
 from .bench import Hardware
-from .jobs import Job, Stream, place
+from .jobs import Job, Stream, place, tasks_of
 from .programs import stream_of
 from .weather import Weather
 
@@ -56,8 +56,7 @@ def weakened(config: Config, seed: int) -> Weakened:
     stream, verdicts = list(good.instructions), Counter[tuple[str, bool]]()
     for at, token in enumerate(stream):
         if isinstance(token, Wait) and rng.random() < 0.3:
-            earlier = [i for i in stream[:at] if i.queue is token.other and not isinstance(i, Wait)]
-            stream[at] = replace(token, count=len(earlier))
+            stream[at] = replace(token, count=tasks_of(token.other, stream[:at]))
     tokens, racy = sum(isinstance(i, Wait) for i in stream), []
     for kind in ("earlier", "later", "delete", "lower"):
         for _ in range(tokens):

@@ -8,8 +8,9 @@ from gemmate_hw.spec.geometry import QUEUES
 from stream_rigs import out_of_order
 from tb.stress.bench import Hardware
 from tb.stress.build import rig_library
-from tb.stress.faults import FAULT_TESTS
-from tb.stress.races import weakened, weakened_streams_stay_exact, weathers_of
+from tb.stress.races import weakened, weathers_of
+from tb.stress.suite import DIRECTED_TESTS
+from tb.stress.timing import pinned_cycles
 
 
 @pytest.fixture(scope="module")
@@ -17,13 +18,9 @@ def hardware():
     return Hardware(TINY, rig_library(TINY))
 
 
-@pytest.mark.parametrize("test", FAULT_TESTS)
-def test_fault(hardware, test):
+@pytest.mark.parametrize("test", [*DIRECTED_TESTS, pinned_cycles])
+def test_directed(hardware, test):
     test(hardware)
-
-
-def test_weakened_streams_stay_exact_in_any_weather(hardware):
-    weakened_streams_stay_exact(hardware)
 
 
 @pytest.mark.parametrize("seed", range(12))

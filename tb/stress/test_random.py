@@ -15,11 +15,10 @@ from tb import ROOT
 from tb.stress import replay
 from tb.stress.bench import Hardware
 from tb.stress.build import rig_library
-from tb.stress.cases import CHOICES, QUICK_CASES, Case, for_random_cases, random_configs
-from tb.stress.faults import FAULT_TESTS
-from tb.stress.races import weakened_streams_stay_exact
+from tb.stress.cases import CHOICES, QUICK_CASES, QUICK_SEED, Case, for_random_cases, random_configs
+from tb.stress.suite import DIRECTED_TESTS
 
-SEED = int(os.environ.get("GEMMATE_SEED", "1"))
+SEED = int(os.environ.get("GEMMATE_SEED", QUICK_SEED))
 CONFIGS, CASES_EACH = 32, 64
 
 
@@ -63,7 +62,7 @@ def test_regression(number, record_property):
     print(hardware.config)
     for name, total in run_cases(hardware, SEED * CONFIGS + number, CASES_EACH).items():
         record_property(name, total)
-    for test in (*FAULT_TESTS, weakened_streams_stay_exact):
+    for test in DIRECTED_TESTS:
         test(hardware)
 
 

@@ -1,0 +1,1 @@
+"""Line coverage from Verilator, and the functional bins of the test plan."""

@@ -1,0 +1,113 @@
+"""``python -m tb.mutation``, which ``make mutate`` runs."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import get_context
+from pathlib import Path
+
+import click
+
+from configs import TINY
+from gemmate.cli.display import print_table
+from gemmate.tools.cache import digest
+from gemmate.tools.verilog import verilog_file
+from gemmate_hw.spec.errors import GemmateError
+
+from .. import ROOT
+from .draw import draw
+from .equivalent import EQUIVALENT
+from .hunt import Hunt
+
+LEAST_CAUGHT_SHARE = 0.95
+
+
+class _Ledger:
+    """The verdicts so far on this hardware. A survivor is tried again once a test has changed."""
+
+    def __init__(self, folder: Path, *, rig_only: bool) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / f"{digest(verilog_file(TINY).read_bytes())}.jsonl"
+        tests = [p for p in sorted(ROOT.glob("tb/**/*.*")) if p.suffix in (".py", ".h", ".cpp")]
+        tests = [path for path in tests if path.parent.name not in ("mutation", "coverage")]
+        self._tests = digest(rig_only, [path.read_bytes() for path in tests])
+        self._path.touch()
+        # The last line is empty, or was cut short.
+        rows = map(json.loads, self._path.read_text(encoding="utf-8").split("\n")[:-1])
+        self.verdicts: dict[str, str | None] = {
+            name: catcher for name, catcher, tests in rows if catcher or tests == self._tests
+        }
+
+    def add(self, name: str, catcher: str | None) -> None:
+        self.verdicts[name] = catcher
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps([name, catcher, self._tests]) + "\n")
+
+
+def _hunt(hunt: Hunt, ledger: _Ledger, *, rig_only: bool) -> None:
+    """An equivalent mutant still meets the rig, in case the claim is wrong."""
+    due = {n: m for n, m in enumerate(hunt.draw.mutants, 1) if m.name not in ledger.verdicts}
+    if not due:
+        return
+    hunt.prepare()
+    with ProcessPoolExecutor(mp_context=get_context("fork")) as pool:
+        runs = {
+            pool.submit(hunt.catcher, n, rig_only=rig_only or mutant.name in EQUIVALENT): mutant
+            for n, mutant in due.items()
+        }
+        try:
+            for done, run in enumerate(as_completed(runs), 1):
+                ledger.add(name := runs[run].name, catcher := run.result())
+                click.echo(f"{done}/{len(due)} {catcher or 'not caught'} | {name}")
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _report(hunt: Hunt, verdicts: dict[str, str | None]) -> bool:
+    mutants = hunt.draw.mutants
+    real = [mutant for mutant in mutants if mutant.name not in EQUIVALENT]
+    catchers = Counter(verdicts[m.name].partition("/")[0] for m in real if verdicts[m.name])
+    click.echo()
+    rows = [(test, str(count)) for test, count in catchers.most_common()]
+    print_table(("First test to fail", "Mutants"), rows, numeric=("Mutants",))
+    refuted = [m for m in mutants if m.name in EQUIVALENT and verdicts[m.name]]
+    for title, listed in {
+        "Survived": [mutant for mutant in real if not verdicts[mutant.name]],
+        "Caught, though listed as equivalent": refuted,
+    }.items():
+        for mutant in listed:
+            click.echo(f"{title}: line {mutant.line} of {mutant.name}")
+    share = catchers.total() / max(len(real), 1)
+    click.echo(
+        f"\n{len(mutants)} mutants of {len(hunt.draw.population)}; {len(mutants) - len(real)} are "
+        f"equivalent. Caught: {catchers.total()} of the other {len(real)}, {share:.1%}"
+    )
+    return share >= LEAST_CAUGHT_SHARE and not refuted
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.option("--seed", type=int, default=1, help="Decides which mutants are drawn.")
+@click.option("--count", type=click.IntRange(1), default=200, help="How many to draw.")
+@click.option("--rig-only", is_flag=True, help="Leave out cocotb and the proofs, which are slow.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=ROOT / "build" / "mutate",
+    show_default="build/mutate",
+    help="The folder for the verdicts. A run resumes from those that it finds.",
+)
+def main(seed: int, count: int, rig_only: bool, out: Path) -> None:
+    """Put single faults into `tiny`, and count those that the tests catch."""
+    try:
+        hunt, ledger = Hunt(draw(seed, count)), _Ledger(out, rig_only=rig_only)
+        _hunt(hunt, ledger, rig_only=rig_only)
+    except (GemmateError, OSError, RuntimeError) as error:
+        raise click.ClickException(str(error)) from None
+    sys.exit(not _report(hunt, ledger.verdicts))
+
+
+if __name__ == "__main__":
+    main()

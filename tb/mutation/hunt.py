@@ -1,0 +1,94 @@
+"""Running the tests of ``make test`` on one mutant, quickest first, until one fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from configs import TINY
+
+from ..formal.proofs import PROOFS
+from ..run import BLOCK_BENCHES, TOP_BENCHES, pattern_of, run_bench
+from ..stress.bench import Hardware
+from ..stress.build import rig_library
+from ..stress.cases import QUICK_CASES, QUICK_SEED, for_random_cases
+from ..stress.suite import DIRECTED_TESTS
+from ..stress.timing import pinned_cycles
+from ..watched import watched_sources
+from .draw import BLOCKS_FILE, TOP_FILE, Draw, in_fresh_process
+from .inject import counterexample
+
+UNMUTATED = 0
+
+
+def random_programs(hardware: Hardware) -> None:
+    for_random_cases(
+        TINY, lambda case: case.run(hardware), seed=QUICK_SEED, count=QUICK_CASES, shrink=False
+    )
+
+
+@dataclass(frozen=True)
+class Hunt:
+    """A test's name starts with its kind: ``rig``, ``cocotb`` or ``proof``."""
+
+    draw: Draw
+
+    def catcher(self, number: int, *, rig_only: bool) -> str | None:
+        """The first test that fails on a mutant."""
+        tests = self._rig_tests(number) if rig_only else self._all_tests(number)
+        return next(filter(None, (test() for test in tests)), None)
+
+    def prepare(self) -> None:
+        """Build the rig, and make sure that its tests pass with no mutant. They keep their jobs."""
+        if failed := self.catcher(UNMUTATED, rig_only=True):
+            raise RuntimeError(f"{failed} fails with no mutant")
+
+    def _all_tests(self, number: int) -> Iterator[Callable[[], str | None]]:
+        file = self.draw.mutants[number - 1].file
+        yield from self._rig_tests(number)
+        for bench in sorted(BLOCK_BENCHES, key=lambda bench: bench not in file):
+            yield partial(self._bench, bench, number)
+        for name, proof in PROOFS.items():
+            if proof.quick and file in proof.sources:
+                yield partial(self._proof, name, number)
+        for bench in reversed(TOP_BENCHES):
+            yield partial(self._bench, bench, number)
+
+    @property
+    def _top(self) -> list[Path]:
+        return watched_sources(TINY, self.draw.folder / TOP_FILE)
+
+    def _rig_tests(self, number: int) -> Iterator[Callable[[], str | None]]:
+        hardware = Hardware(TINY, rig_library(TINY, sources=self._top), f"+mutant={number}")
+
+        def run(test: Callable[[Hardware], None]) -> str | None:
+            try:
+                test(hardware)
+            except BaseException as error:  # pytest's own failures are no `Exception`.
+                if isinstance(error, KeyboardInterrupt | SystemExit):
+                    raise
+                return f"rig {test.__name__}"
+            return None
+
+        # The pinned cycles come last, so that they are credited only with what costs nothing else.
+        for test in (*DIRECTED_TESTS[:8], random_programs, *DIRECTED_TESTS[8:], pinned_cycles):
+            yield partial(run, test)
+
+    def _bench(self, bench: str, number: int, pattern: str | None = None) -> str | None:
+        sources = [self.draw.folder / BLOCKS_FILE] if bench in BLOCK_BENCHES else self._top
+        with TemporaryDirectory() as folder:
+            options = {"sources": sources, "plusargs": [f"+mutant={number}"], "pattern": pattern}
+            outcome = run_bench(bench, TINY, Path(folder), stop_at_failure=True, **options)
+        for verdict in outcome.having("failed"):
+            if number == UNMUTATED:
+                raise RuntimeError(f"cocotb {bench}.{verdict.name} fails with no mutant")
+            self._bench(bench, UNMUTATED, pattern_of(bench, verdict.name))
+            return f"cocotb {bench}.{verdict.name}"
+        return None
+
+    def _proof(self, name: str, number: int) -> str | None:
+        found = in_fresh_process(counterexample, name, self.draw.mutants[number - 1])
+        return f"proof {name}" if found else None

@@ -1,0 +1,1 @@
+"""Formal proofs of the bus blocks, queues and burst makers. ``docs/proofs.md`` describes them."""

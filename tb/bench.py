@@ -13,13 +13,13 @@ import cocotb
 import numpy as np
 from amaranth.hdl import UnusedElaboratable
 from cocotb.clock import Clock
-from cocotb.triggers import ClockCycles, Event, RisingEdge
+from cocotb.triggers import Event, RisingEdge
 
-from gemmate_hw import Accelerator
 from gemmate_hw.spec.arithmetic import signed_range
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.geometry import CLOCK_PIN, Geometry
 
+from .axi_rules import describe
 from .handshakes import Sink, Source, random_stalls
 from .memory import Dram, MemoryPort
 from .pins import Pin, pins_of
@@ -27,9 +27,11 @@ from .registers import CYCLE_NS, RegisterPort
 from .rigs import Blocks
 from .scoreboard import Scoreboard
 from .settings import simulated_config
+from .watched import top_signature, with_verdicts
 
 _RESET_CYCLES = 2
 _CLOSING_CYCLES = 40
+_BROKEN = "_broken"
 
 Model = TypeVar("Model", bound=Callable[[], None])
 
@@ -49,13 +51,15 @@ class Bench:
     """One test of a block, or with ``block=None`` of the top. Use it in ``async with``.
 
     The body starts as the reset ends, with every input at zero. At its end, the bench runs on a
-    little to catch stray output, and the scoreboard must have seen all that it expected.
+    little to catch stray output, and the scoreboard must have seen all that it expected. The
+    first breach of an AXI rule on any bus fails the test. ``cycle`` is 0 at the reset's last edge.
     """
 
     def __init__(self, dut: Any, block: str | None, *, stalls: bool = True) -> None:
         self.config, self._prefix = self.instance()
         self.geometry = Geometry(self.config)
-        pins, self._inputs = _pins(dut, self.config, self._prefix, top=block is None)
+        pins, self.all_pins = _pins(dut, self.config, self._prefix, top=block is None)
+        self._verdicts = [pin for pin in self.all_pins if pin.name.endswith(_BROKEN)]
         self.pins = getattr(pins, block) if block else pins
         # cocotb derives this seed from the run's and the test's name.
         self.random, self.rng = (
@@ -64,7 +68,7 @@ class Bench:
         )
         self.scoreboard, self.dram = Scoreboard(dut), Dram(self.geometry)
         self.stalling = stalls
-        self.cycle = 0
+        self.cycle = -_RESET_CYCLES
         self._dut, self._clock = dut, dut[CLOCK_PIN]
         self._models: list[Callable[[], None]] = []
         self._waits: list[tuple[Callable[[], Any], Event]] = []
@@ -74,13 +78,15 @@ class Bench:
         return simulated_config(), ""
 
     async def __aenter__(self) -> Any:
-        for pin in self._inputs:
-            pin.set(0)
+        for pin in self.all_pins:
+            if pin.is_input:
+                pin.set(0)
         reset = self._dut[self._prefix + self.geometry.reset_pin]
         reset.value = self.geometry.reset_level
         if not self._prefix:
             start_clock(self._dut)
-        await ClockCycles(self._clock, _RESET_CYCLES)
+        while self.cycle < 0:
+            await self._edge()
         reset.value = 1 - self.geometry.reset_level
         cocotb.start_soon(self._run())
         return self
@@ -149,11 +155,17 @@ class Bench:
         edge = self.random.choice([low, low, low + 1, max(low, -1), 0, 1, high - 1, high, high])
         return self.random.choice([edge, value, value >> self.random.randrange(bits)])
 
+    async def _edge(self) -> None:
+        await RisingEdge(self._clock)
+        self.cycle += 1
+        for pin in self._verdicts:
+            if broken := pin.ones():
+                when = f"in cycle {self.cycle}" + ", during the reset" * (self.cycle <= 0)
+                raise AssertionError(f"{pin.name.removesuffix(_BROKEN)} {when}: {describe(broken)}")
+
     async def _run(self) -> None:
-        edge = RisingEdge(self._clock)
         while True:
-            await edge
-            self.cycle += 1
+            await self._edge()
             for model in self._models:
                 model()
             for wait in [wait for wait in self._waits if wait[0]()]:
@@ -164,5 +176,5 @@ class Bench:
 @cache
 def _pins(dut: Any, config: Config, prefix: str, *, top: bool) -> tuple[Any, list[Pin]]:
     warnings.simplefilter("ignore", UnusedElaboratable)  # Only their signatures are wanted.
-    component = Accelerator(config) if top else Blocks(Geometry(config))
-    return pins_of(dut, component.signature, prefix)
+    signature = with_verdicts(top_signature(config)) if top else Blocks(Geometry(config)).signature
+    return pins_of(dut, signature, prefix)

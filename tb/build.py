@@ -18,7 +18,7 @@ from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.geometry import Geometry
 from gemmate_hw.verilog import convert
 
-from . import rigs
+from . import axi_rules, rigs, watched
 
 _BLOCKS_MODULE = "Blocks"  # No prefix has a capital.
 _MAX_JOBS = 4  # Each compiler can take a few hundred MiB.
@@ -69,5 +69,6 @@ def blocks_verilog(config: Config) -> Path:
         (folder / name).write_text(text, encoding="utf-8")
 
     # The top's folder is named after all that shapes the hardware.
-    key = digest(verilog_file(config).parent.name, Path(rigs.__file__).read_bytes())
+    own = (Path(module.__file__).read_bytes() for module in (rigs, watched, axi_rules))
+    key = digest(verilog_file(config).parent.name, *own)
     return ensure(cache_folder() / "verilog" / key, write) / name

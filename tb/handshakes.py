@@ -21,8 +21,13 @@ def random_stalls(random: Random) -> Iterator[bool]:
             yield random.random() < chance
 
 
+def fires(bus: Any, channel: str = "") -> bool:
+    """Whether a stream, or a channel of an AXI bus, has just had a handshake."""
+    return bool(getattr(bus, f"{channel}valid").raw() and getattr(bus, f"{channel}ready").raw())
+
+
 class Watcher:
-    """Reports each transfer's fields, and checks that an offer stays put until it is taken."""
+    """Reports the fields of each transfer on a stream, whose offers must stay put until taken."""
 
     def __init__(
         self, valid: Pin, ready: Pin, fields: Sequence[Pin], on_transfer: Callable[..., None]

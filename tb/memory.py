@@ -20,18 +20,22 @@ from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.geometry import AXI_PAGE_BYTES, CLOCK_PIN, Geometry
 from gemmate_hw.spec.memory import PORT_BURSTS
 
-from .axi_checker import AxiChecker
+from .traffic import Traffic
 
 PAGE_BYTES = AXI_PAGE_BYTES
 
 
 class Dram(AddressSpace):
-    """One window of memory, shared by all ports. Every other address answers ``error``."""
+    """One window of memory, shared by all ports. Every other address answers ``error``.
+
+    So does a beat that touches the address ``flaw``.
+    """
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(1 << geometry.config.address_bits)
         self.geometry = geometry
         self.error = AxiResp.DECERR
+        self.flaw: int | None = None
         self.start, self.bytes = 0, np.zeros(0, np.uint8)
 
     def map(self, size_bytes: int, rng: np.random.Generator, *, start: int | None = None) -> None:
@@ -43,6 +47,10 @@ class Dram(AddressSpace):
         self.start, self.bytes = start, np.frombuffer(contents, np.uint8)
         self.regions.clear()
         self.register_region(MemoryRegion(len(contents), contents), start)
+
+    def find_regions(self, address: int, length: int = 1) -> list[Any]:
+        flawed = self.flaw is not None and address <= self.flaw < address + length
+        return [] if flawed else super().find_regions(address, length)
 
     @property
     def end(self) -> int:
@@ -58,17 +66,20 @@ class Dram(AddressSpace):
 
 
 class MemoryPort:
-    """Serves and checks the channels that ``bus`` has. Call it once a cycle.
+    """Serves the channels that ``bus`` has, and counts their traffic. Call it once a cycle.
 
-    A channel whose name is in ``blocked`` stalls for as long as it is there.
+    Each channel stalls as its iterator in ``stalls`` says, and for as long as its name is in
+    ``blocked``. A ``wary`` port raises a READY only after its VALID, and AWREADY only after WVALID
+    too, as AXI lets a slave do.
     """
 
     def __init__(
         self, dut: Any, bus: Any, dram: Dram, stalls: Callable[[], Iterator[bool]]
     ) -> None:
-        self.checker = AxiChecker(bus, dram.geometry.burst_beats)
+        self.bus, self.traffic = bus, Traffic(bus)
         self.blocked: set[str] = set()
-        channels = {}
+        self.wary = False
+        self._channels = channels = {}
         for names, bus_class, slave_class in (
             (("ar", "r"), AxiReadBus, AxiSlaveRead),
             (("aw", "w", "b"), AxiWriteBus, AxiSlaveWrite),
@@ -82,12 +93,27 @@ class MemoryPort:
         for name in channels.keys() & {"ar", "aw", "b"}:
             # Deep enough that only the master limits the bursts in flight.
             channels[name].queue_occupancy_limit = 2 * PORT_BURSTS
-        self._channels = [(name, channel, stalls()) for name, channel in channels.items()]
+        self.stalls = {name: stalls() for name in channels}
 
     def __call__(self) -> None:
-        self.checker()
-        for name, channel, stalls in self._channels:
-            channel.pause = next(stalls) or name in self.blocked
+        self.traffic()
+        for name, channel in self._channels.items():
+            held = name in self.blocked or (self.wary and not self._invited(name))
+            channel.pause = next(self.stalls[name]) or held
+
+    @property
+    def idle(self) -> bool:
+        """Nothing is offered, and every burst has ended."""
+        return bool(self.bus.idle.raw())
+
+    def _invited(self, channel: str) -> bool:
+        if channel in ("r", "b"):
+            return True
+        offered = getattr(self.bus, f"{channel}valid").raw()
+        if channel != "aw":
+            return bool(offered)
+        data_came_first = self.traffic.whole_writes > len(self.traffic.bursts["aw"])
+        return bool(offered and (self.bus.wvalid.raw() or data_came_first))
 
 
 def _choose_error(channel: Any, field: str, dram: Dram) -> None:

@@ -11,13 +11,16 @@ from amaranth.lib import data, wiring
 
 from gemmate_hw.spec.arithmetic import wrap
 
+_UNKNOWN_IS_LOW = str.maketrans("XZ", "00")
+
 
 class Pin:
     """After a clock edge, a read gives the value from just before it."""
 
-    def __init__(self, dut: Any, name: str, shape: Any) -> None:
-        self.name, self.shape, self._dut = name, shape, dut
-        plain = Shape.cast(shape)
+    def __init__(self, dut: Any, name: str, member: wiring.Member) -> None:
+        self.name, self.shape, self._dut = name, member.shape, dut
+        self.is_input = member.flow is wiring.In
+        plain = Shape.cast(member.shape)
         self.bits, self._signed = plain.width, plain.signed
         self._mask = (1 << plain.width) - 1
 
@@ -27,6 +30,10 @@ class Pin:
 
     def raw(self) -> int:
         return int(self.handle.value)
+
+    def ones(self) -> int:
+        """Like ``raw``, but a bit that is X or Z counts as low."""
+        return int(str(self.handle.value).translate(_UNKNOWN_IS_LOW), 2)
 
     def get(self) -> Any:
         """An int, or for a layout an object with its fields."""
@@ -44,8 +51,8 @@ class Pin:
 
 
 def pins_of(dut: Any, signature: wiring.Signature, prefix: str = "") -> tuple[Any, list[Pin]]:
-    """A tree of namespaces and lists with a pin at each leaf; and the inputs among those."""
-    inputs = []
+    """A tree of namespaces and lists with a pin at each leaf; and all those pins."""
+    leaves = []
 
     def branch(member: wiring.Member, path: tuple[str, ...], dimensions: tuple[int, ...]) -> Any:
         if dimensions:
@@ -53,12 +60,10 @@ def pins_of(dut: Any, signature: wiring.Signature, prefix: str = "") -> tuple[An
         if member.is_signature:
             members = member.signature.members.items()
             return SimpleNamespace(**{k: branch(v, (*path, k), v.dimensions) for k, v in members})
-        pin = Pin(dut, prefix + "_".join(path), member.shape)
-        if member.flow is wiring.In:
-            inputs.append(pin)
-        return pin
+        leaves.append(Pin(dut, prefix + "_".join(path), member))
+        return leaves[-1]
 
-    return branch(wiring.Out(signature), (), ()), inputs
+    return branch(wiring.Out(signature), (), ()), leaves
 
 
 def set_each(pins: list[Pin], values: Any) -> None:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cocotb.triggers import with_timeout
+from cocotb.triggers import SimTimeoutError, with_timeout
 from cocotb_bus.drivers.amba import AXI4LiteMaster
 
 from gemmate_hw.spec.bitfields import WORD_BITS
 from gemmate_hw.spec.geometry import CLOCK_PIN
 from gemmate_hw.spec.registers import REGISTERS
-
-from .handshakes import Watcher
 
 CYCLE_NS = 10
 _ANSWER_CYCLES = 2000
@@ -22,26 +20,23 @@ class RegisterPort:
     """Accesses by a register's name or offset. Call it once a cycle.
 
     An error response raises ``AXIProtocolError``. Stalls hold back each response, and let the
-    address and the data of a write come in either order.
+    address and the data of a write come in either order. A ``wary`` port raises BREADY and RREADY
+    only after their VALIDs, as AXI lets a master do.
     """
 
     def __init__(self, dut: Any, bus: Any, stalls: Callable[[], Iterator[bool]]) -> None:
         prefix = bus.awvalid.name.rpartition("_")[0]
         self._master = AXI4LiteMaster(dut, prefix, dut[CLOCK_PIN])
-        self._readies = [(bus.bready, stalls()), (bus.rready, stalls())]
+        self._answers = [(bus.bvalid, bus.bready, stalls()), (bus.rvalid, bus.rready, stalls())]
         self._delays = stalls()
         self._open = 0
-        self._watchers = [
-            Watcher(bus.bvalid, bus.bready, [bus.bresp], self._answered),
-            Watcher(bus.rvalid, bus.rready, [bus.rresp, bus.rdata], self._answered),
-        ]
+        self.wary = False
 
     def __call__(self) -> None:
-        for watcher in self._watchers:
-            watcher()
-        if self._open:
-            for ready, stalls in self._readies:
-                ready.set(not next(stalls))
+        if self._open or self.wary:
+            for valid, ready, stalls in self._answers:
+                invited = not self.wary or (valid.raw() and not ready.raw())
+                ready.set(invited and not next(stalls))
 
     async def read(self, register: str | int) -> int:
         return int(await self._access(self._master.read(_offset(register))))
@@ -67,11 +62,12 @@ class RegisterPort:
 
     async def _access(self, access: Any) -> Any:
         self._open += 1
-        return await with_timeout(access, _ANSWER_CYCLES * CYCLE_NS, "ns")
-
-    def _answered(self, *fields: int) -> None:
-        assert self._open, "the control port answered an access that nobody made"
-        self._open -= 1
+        try:
+            return await with_timeout(access, _ANSWER_CYCLES * CYCLE_NS, "ns")
+        except SimTimeoutError:
+            raise AssertionError(f"no register answered in {_ANSWER_CYCLES:,} cycles") from None
+        finally:
+            self._open -= 1
 
 
 def _offset(register: str | int) -> int:

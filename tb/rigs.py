@@ -10,6 +10,7 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from gemmate_hw.axi.reader import Reader
+from gemmate_hw.axi.watchdog import Watchdog
 from gemmate_hw.axi.writer import Writer
 from gemmate_hw.control import Control
 from gemmate_hw.core.alu import Alu
@@ -23,6 +24,9 @@ from gemmate_hw.core.queues import InstructionQueue
 from gemmate_hw.core.store import Store
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.geometry import Buffer, Geometry, Stage
+
+from .axi_rules import AxiRules
+from .watched import add_rules, buses_of, with_verdicts
 
 
 class OnBus(wiring.Component):
@@ -75,9 +79,13 @@ class Buffers(wiring.Component):
 
 
 class Blocks(wiring.Component):
-    """The pins of each block start with its name. The blocks share only clock and reset."""
+    """The pins of each block start with its name. The blocks share only clock and reset.
+
+    Each AXI bus has the rules beside it, and their verdicts among its pins.
+    """
 
     def __init__(self, geometry: Geometry) -> None:
+        self._geometry = geometry
         stages = {
             "load": Load(geometry=geometry, queue=Stage.LOAD),
             "weights": Load(geometry=geometry, queue=Stage.WEIGHTS),
@@ -89,6 +97,7 @@ class Blocks(wiring.Component):
             "queue": InstructionQueue(bits=encoding_of(geometry.config).transfer),
             **{name: OnBus(stages[name], geometry) for name in ("load", "weights", "store")},
             "reader": Reader(geometry=geometry, clients=3),
+            "watchdog": Watchdog(bits=3),
             "buffers": Buffers(geometry, stages),
             "array": MacArray(geometry=geometry),
             "alu": Alu(bits=geometry.sum_bits),
@@ -96,13 +105,18 @@ class Blocks(wiring.Component):
             "compute": stages["compute"],
             "control": Control(geometry=geometry),
         }
-        super().__init__({name: Out(block.signature) for name, block in self._blocks.items()})
+        super().__init__(
+            {name: Out(with_verdicts(block.signature)) for name, block in self._blocks.items()}
+        )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         for name, block in self._blocks.items():
             m.submodules[name] = block
-            _expose(m, self.signature.members[name], block, getattr(self, name))
+            pins = getattr(self, name)
+            _expose(m, Out(block.signature), block, pins)
+            for key, bus in buses_of(block.signature).items():
+                add_rules(m, f"{name}_{key}", AxiRules(bus, self._geometry), getattr(pins, key))
         return m
 
 

@@ -20,9 +20,19 @@ from gemmate_hw.spec.presets import DEFAULT_PRESET
 from streams import STREAMS
 
 from . import ROOT
-from .run import BLOCK_BENCHES, DEFAULT_SEED, TOP_BENCHES, Outcome, run_bench, tests_of
+from .pair_design import PAIR
+from .run import (
+    BLOCK_BENCHES,
+    DEFAULT_SEED,
+    PAIR_BENCH,
+    TOP_BENCHES,
+    Outcome,
+    pattern_of,
+    run_bench,
+    tests_of,
+)
 
-_BENCHES = (*TOP_BENCHES, *BLOCK_BENCHES)
+_BENCHES = (*TOP_BENCHES, *BLOCK_BENCHES, PAIR_BENCH)
 _WORKLOADS = ("matmul", "digits")
 _LOG_LINES = 60
 
@@ -48,10 +58,11 @@ def main(source: str, name: str, seed: int, waves: bool, out: Path) -> None:
     try:
         bench, pattern = select(name)
         config = Config.load(source)
-        click.echo(
-            f"{printable(source)}: {config.block_in}x{config.block_out} array, "
-            f"{config.memory_ports} x {config.bus_bits}-bit AXI; seed {seed}"
-        )
+        for title, shown in (PAIR if bench == PAIR_BENCH else {source: config}).items():
+            click.echo(
+                f"{printable(title)}: {shown.block_in}x{shown.block_out} array, "
+                f"{shown.memory_ports} x {shown.bus_bits}-bit AXI; seed {seed}"
+            )
         folder = out / re.sub(r"[^\w.]", "-", name)
         with spinner("Simulating; the first time, this builds the simulator"):
             outcome = run_bench(bench, config, folder, pattern=pattern, seed=seed, waves=waves)
@@ -83,7 +94,7 @@ def select(name: str) -> tuple[str, str | None]:
     if test.partition("/")[0] not in tests:
         groups = {"Streams": STREAMS} if bench == "streams" else {"Tests": tests}
         _refuse(f"the {bench} bench has no test named {test!r}; give one of the above", groups)
-    return bench, rf"\.{bench}\.{re.escape(test)}(/|$)"
+    return bench, pattern_of(bench, test)
 
 
 def _refuse(message: str, choices: Mapping[str, Iterable[str]]) -> NoReturn:

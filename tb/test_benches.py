@@ -5,19 +5,21 @@ from dataclasses import replace
 import pytest
 
 from configs import TINY, WIDE
-from tb.run import BLOCK_BENCHES, run_bench
+from tb.replay import RESULTS, require_passes
+from tb.run import BLOCK_BENCHES
+
+LONG = replace(TINY, address_bits=64, burst_beats=256, macs_per_dsp=1, input_bits=16, bus_bits=32)
+"""Its sums are wider than its bus."""
 
 CASES = {
-    **{f"{bench}-4x4": (bench, TINY) for bench in (*BLOCK_BENCHES, "streams", "top")},
-    "top-2x8-1-port": ("top", WIDE),
-    "top-64-bits-long-bursts": (
-        "top",
-        replace(TINY, address_bits=64, burst_beats=256, macs_per_dsp=1),
-    ),
+    **{f"{name}-4x4": (name, TINY, None) for name in (*BLOCK_BENCHES, "streams", "top", "field")},
+    "top-2x8-1-port": ("top", WIDE, None),
+    "top-16-bits-long-bursts": ("top", LONG, None),
+    "field-wide-sums": ("field", LONG, "inside_an_element"),
 }
 
 
-@pytest.mark.parametrize(("bench", "config"), CASES.values(), ids=CASES)
-def test_bench(bench, config, tmp_path):
-    outcome = run_bench(bench, config, tmp_path)
-    assert outcome.having("passed") == outcome.verdicts, outcome.log.read_text(errors="replace")
+@pytest.mark.parametrize("case", CASES)
+def test_bench(case):
+    bench, config, pattern = CASES[case]
+    require_passes(bench, config, RESULTS / case, pattern=pattern)

@@ -5,7 +5,9 @@ import re
 import pytest
 from click.testing import CliRunner
 
+from configs import TINY
 from tb import sim
+from tb.replay import RESULTS, require_passes
 from tb.run import Outcome, Verdict
 
 
@@ -20,6 +22,8 @@ def run(tmp_path):
 
 def test_the_workloads_report_results_cycles_and_utilization(run):
     result = run()
+    if result.exit_code:  # This leaves the waves of the failure.
+        require_passes("workloads", TINY, RESULTS / "workloads")
     assert result.exit_code == 0, result.output
     assert "sums equal numpy's" in result.stdout and "logits equal numpy's" in result.stdout
     rows = re.findall(r"(?:none|random) +([\d,]+) +([\d,]+) +([\d.]+)%", result.stdout)

@@ -14,12 +14,14 @@ from gemmate.devices.golden import GoldenCore
 from gemmate.devices.layout import Layout
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.bitfields import WORD_BYTES
 from gemmate_hw.spec.errors import LIST_BREAK
-from gemmate_hw.spec.geometry import CONTROL_PORT, memory_port_name
-from gemmate_hw.spec.job import JOB_ALIGN_BYTES
+from gemmate_hw.spec.geometry import CONTROL_PORT, Stage, memory_port_name, port_of
+from gemmate_hw.spec.job import DESCRIPTOR, JOB_ALIGN_BYTES, REGION
+from gemmate_hw.spec.registers import DEFAULT_TIMEOUT_CYCLES
 
 from .bench import Bench
-from .memory import PAGE_BYTES
+from .memory import PAGE_BYTES, MemoryPort
 
 Inputs = Mapping[str, Array]
 
@@ -28,8 +30,11 @@ _JOB_CYCLES_PER_BYTE = 4
 
 
 class TopBench(Bench):
-    def __init__(self, dut: Any, *, stalls: bool = True) -> None:
+    def __init__(
+        self, dut: Any, *, stalls: bool = True, timeout_cycles: int = DEFAULT_TIMEOUT_CYCLES
+    ) -> None:
         super().__init__(dut, None, stalls=stalls)
+        self._timeout_cycles = timeout_cycles
         self._golden = GoldenCore(self.config)
 
     async def __aenter__(self) -> Any:
@@ -38,8 +43,17 @@ class TopBench(Bench):
         self.ports = [self.memory_port(getattr(self.pins, name)) for name in names]
         self.registers = self.register_port(getattr(self.pins, CONTROL_PORT))
         self._port = _BlockingPort(self)
-        self._driver = await bridge(Driver)(self._port, self.config)
+        self._driver = await bridge(Driver)(
+            self._port, self.config, timeout_cycles=self._timeout_cycles
+        )
         return self
+
+    def port_of(self, stage: Stage) -> MemoryPort:
+        return self.ports[port_of(stage, len(self.ports))]
+
+    def idle(self) -> bool:
+        """Whether every memory port is at rest."""
+        return all(port.idle for port in self.ports)
 
     @property
     def job_cycles(self) -> int:
@@ -52,14 +66,16 @@ class TopBench(Bench):
         *,
         notify: bool = False,
         topmost: bool = False,
+        spare_pages: int = 0,
     ) -> list[Layout]:
         """Map a new DRAM, with each job at a random place in its own pages.
 
         Outputs start at zero; all else that a job does not define is random. With ``notify``, job
-        ``n`` ends by writing ``n + 1`` to the address ``self.flags[n]``.
+        ``n`` ends by writing ``n + 1`` to the address ``self.flags[n]``. Each job's pages end
+        with ``spare_pages`` that it does not use.
         """
         sizes = [Layout(program).size_bytes for program, _ in jobs]
-        rooms = [size + -size % PAGE_BYTES + 2 * PAGE_BYTES for size in sizes]
+        rooms = [size + -size % PAGE_BYTES + (2 + spare_pages) * PAGE_BYTES for size in sizes]
         self.dram.map(sum(rooms), self.rng, start=self.dram.size - sum(rooms) if topmost else None)
         layouts, self.flags, start = [], [], self.dram.start
         for (program, inputs), size, room in zip(jobs, sizes, rooms, strict=True):
@@ -78,6 +94,12 @@ class TopBench(Bench):
             start += room
         return layouts
 
+    def move_region(self, layout: Layout, index: int, base: int, size_bytes: int) -> None:
+        """Change one entry of a placed job's descriptor."""
+        entry = REGION.pack({"base": base, "size_bytes": size_bytes, "reserved": 0})
+        address = layout.descriptor_address + (DESCRIPTOR.words + index * REGION.words) * WORD_BYTES
+        self.dram.put(address, entry.to_bytes(REGION.words * WORD_BYTES, "little"))
+
     def predict(self, *descriptors: int) -> bytes:
         """All of DRAM, as the golden device leaves it after these jobs."""
         dram = self.dram.bytes.copy()
@@ -87,17 +109,17 @@ class TopBench(Bench):
 
     def check_dram(self, expected: bytes) -> None:
         """After a job has ended: the ports are at rest, and every byte is as predicted."""
-        assert all(port.checker.idle for port in self.ports), "the job ended with a burst open"
+        assert self.idle(), "the job ended with a burst open"
         self.scoreboard.check("DRAM", self.dram.bytes.tobytes(), expected)
 
     async def drive(self, descriptor: int, *, marks: int = 0) -> JobReport:
         """Run one job as the product's driver does. It raises the job's ``Fault``, if any."""
-        self._port.deadline = self.cycle + self.job_cycles
-        await bridge(self._driver.settle)()
+        await self._settle()
         return await bridge(self._driver.run)(descriptor, marks=marks, on_poll=lambda _: None)
 
     async def execute(self, program: Program, inputs: Inputs, **placing: bool) -> Execution:
         """Run a program, and check DRAM against the golden device and counters against the bus."""
+        await self._settle()  # An earlier job may still have bursts open.
         [layout] = self.place([(program, inputs)], **placing)
         expected = self.predict(layout.descriptor_address)
         marks = sum(layer.marks for layer in image_of(program).layers)
@@ -126,11 +148,15 @@ class TopBench(Bench):
         outputs = layout.read_outputs(self.dram.span(layout.base, layout.size_bytes))
         return Execution(outputs, report.cycles, report.counters, report.mark_cycles)
 
+    async def _settle(self) -> None:
+        self._port.deadline = self.cycle + self.job_cycles
+        await bridge(self._driver.settle)()
+
     def _traffic(self) -> dict[str, int]:
         return {
             f"port{index}_{direction}_bytes": total
             for index, port in enumerate(self.ports)
-            for direction, total in port.checker.beat_bytes.items()
+            for direction, total in port.traffic.beat_bytes.items()
         }
 
 

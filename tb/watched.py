@@ -18,13 +18,36 @@ from gemmate_hw.spec.geometry import CLOCK_PIN, Geometry
 from gemmate_hw.verilog import convert
 
 from . import axi_rules
-from .axi_rules import AxiRules
+from .axi_rules import RULES, AxiRules
 
 INSTANCE = "accelerator"
+_VERDICTS = {"broken": Out(len(RULES)), "idle": Out(1)}
 
 
 def top_signature(config: Config) -> wiring.Signature:
     return Accelerator(config).signature
+
+
+def with_verdicts(signature: wiring.Signature) -> wiring.Signature:
+    """The same members, but each AXI bus among them also has ``broken`` and ``idle``."""
+    buses = buses_of(signature).items()
+    watched = {name: Out(wiring.Signature({**bus.members, **_VERDICTS})) for name, bus in buses}
+    return wiring.Signature({**signature.members, **watched})
+
+
+def buses_of(signature: wiring.Signature) -> dict[str, wiring.Signature]:
+    """The members that are AXI buses, or halves of one."""
+    return {
+        name: member.signature
+        for name, member in signature.members.items()
+        if member.is_signature and {"arvalid", "awvalid"} & set(member.signature.members)
+    }
+
+
+def add_rules(m: Module, name: str, rules: AxiRules, bus: Any) -> None:
+    """Have ``rules`` watch ``bus``, and drive its verdicts."""
+    m.submodules[f"{name}_rules"] = rules
+    m.d.comb += [*rules.watch(bus), bus.broken.eq(rules.broken), bus.idle.eq(rules.idle)]
 
 
 def watched_sources(config: Config, export: Path | None = None) -> list[Path]:
@@ -46,22 +69,19 @@ def watched_sources(config: Config, export: Path | None = None) -> list[Path]:
 class _Checkers(wiring.Component):
     def __init__(self, config: Config) -> None:
         self._rules = {
-            name: AxiRules(member.signature, Geometry(config))
-            for name, member in top_signature(config).members.items()
-            if member.is_signature
+            name: AxiRules(bus, Geometry(config))
+            for name, bus in buses_of(top_signature(config)).items()
         }
         members = {}
         for name, rules in self._rules.items():
             pins = dict(rules.signature.members["bus"].signature.members)
-            verdicts = {key: rules.signature.members[key] for key in ("broken", "idle")}
-            members[name] = Out(wiring.Signature(pins | verdicts))
+            members[name] = Out(wiring.Signature(pins | _VERDICTS))
         super().__init__(members)
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         for name, rules in self._rules.items():
-            m.submodules[f"{name}_rules"], bus = rules, getattr(self, name)
-            m.d.comb += [*rules.watch(bus), bus.broken.eq(rules.broken), bus.idle.eq(rules.idle)]
+            add_rules(m, name, rules, getattr(self, name))
         return m
 
 

@@ -128,6 +128,74 @@ async def job_queue(dut):
 
 
 @cocotb.test
+async def refused_job(dut):
+    """It stops no other job and raises no interrupt. A job's own fault is reported before it."""
+    async with ControlBench(dut) as bench:
+        registers, core = bench.registers, bench.core
+
+        async def overfill():
+            with pytest.raises(AXIProtocolError, match="SLVERR"):
+                await registers.write("job", 0)
+
+        for address in range(1 + JOB_QUEUE_DEPTH):
+            await registers.write("job", address)
+        await overfill()
+        await bench.expect(irq_status=0, fault_index=0, jobs_queued=1 + JOB_QUEUE_DEPTH)
+        await bench.end_by(core.done)
+        await bench.started(1)
+        await bench.expect_status("busy", "refused")
+        assert (await registers.fields("fault"))["cause"] is Cause.FULL
+        await registers.flag("command", "clear")
+        await bench.expect_status("busy")
+        await bench.expect(fault=0)
+
+        await registers.write("job", 0)
+        await overfill()
+        core.fault.set({"cause": Cause.REGION, "index": 3})
+        await bench.end_by(core.quiet)
+        await bench.expect_status("busy", "full", "fault", "refused")
+        assert (await registers.fields("fault"))["cause"] is Cause.REGION
+        await registers.flag("command", "clear")
+        await bench.started(2)
+        await bench.expect_status("busy")
+
+
+@cocotb.test
+async def timeout_register(dut):
+    """The core sees each value."""
+    async with ControlBench(dut) as bench:
+        assert bench.core.timeout_cycles.get() == DEFAULT_TIMEOUT_CYCLES
+        for value in (0xFFFF_FFFF, bench.random.getrandbits(32), 1, 0):
+            await bench.registers.write("timeout_cycles", value)
+            await bench.expect(timeout_cycles=value, job_high=0)
+            assert bench.core.timeout_cycles.get() == value
+
+
+@cocotb.test
+async def silent_ports(dut):
+    """``status`` follows them. Each that falls silent raises ``timeout``, once."""
+    async with ControlBench(dut) as bench:
+        registers, silent = bench.registers, 0
+
+        async def expect(*, raised, interrupt):
+            assert (await registers.fields("status"))["silent"] == silent
+            assert await registers.fields("irq_status") == {"done": False, "timeout": raised}
+            assert bench.pins.interrupt.get() == interrupt
+
+        for port in range(bench.config.memory_ports):
+            await registers.flag("irq_enable", "done")
+            bench.core.silent.set(silent := silent | 1 << port)
+            await registers.flag("irq_status", "done")
+            await expect(raised=True, interrupt=False)
+            await registers.flag("irq_enable", "timeout")
+            await expect(raised=True, interrupt=True)
+            await registers.flag("irq_status", "timeout")
+            await expect(raised=False, interrupt=False)
+        bench.core.silent.set(silent := 0)
+        await expect(raised=False, interrupt=False)
+
+
+@cocotb.test
 async def interrupt(dut):
     """It is a level: high while a job's end is both enabled and not yet cleared."""
     async with ControlBench(dut) as bench:
@@ -209,6 +277,58 @@ async def stopped_job(dut, by):
         await bench.end_by(core.done)
         await bench.expect_status()
         await bench.expect(jobs_ended=2, fault=0, fault_index=0)
+
+
+class ShortJobs:
+    """A core whose jobs work, close and are done, on ports that are always quiet."""
+
+    WORK_CYCLES, CLOSING_CYCLES = 16, 4
+
+    def __init__(self, bench):
+        self.bench, self.age, self.endings, self.at_response = bench, 0, [], None
+        bench.core.quiet.set(1)
+
+    def __call__(self):
+        bench, core = self.bench, self.bench.core
+        if self.age and not bench.running():
+            self.endings.append("aborted" if core.halt.raw() else "done")
+        if bench.pins.bus.bvalid.raw():  # A command takes hold as its response appears.
+            phase = "gap" if not bench.running() else "closing" if core.closing.raw() else "work"
+            self.at_response = len(self.endings), phase
+        self.age = self.age + 1 if bench.running() else 0
+        core.closing.set(self.age >= self.WORK_CYCLES)
+        core.done.set(self.age >= self.WORK_CYCLES + self.CLOSING_CYCLES)
+
+
+@cocotb.test
+@cocotb.parametrize(jobs=[1, 2])
+async def abort_around_a_job_end(dut, jobs):
+    """In whichever cycle it comes, it stops the oldest job with work left, and no other.
+
+    A job that is closing has none. With no such job, it does not linger for a later one.
+    """
+    async with ControlBench(dut, stalls=False) as bench:
+        registers, core, moments = bench.registers, bench.add(ShortJobs(bench)), set()
+        job_cycles = core.WORK_CYCLES + core.CLOSING_CYCLES + 10
+        for delay in range(core.WORK_CYCLES + core.CLOSING_CYCLES + 2):
+            core.endings.clear()
+            for _ in range(jobs):
+                await registers.write("job", 0)
+            await bench.cycles(1 + delay)
+            await registers.flag("command", "abort")
+            ended, phase = core.at_response
+            moments.add((ended, phase))
+            victim = ended + (phase == "closing")
+            await bench.cycles(job_cycles)
+            cause = (await registers.fields("fault"))["cause"]
+            assert cause is (Cause.ABORT if victim < jobs else Cause.NONE), (ended, phase)
+            await registers.flag("command", "clear")
+            await registers.write("job", 0)
+            await bench.until(lambda: len(core.endings) > jobs, "the rest", cycles=2 * job_cycles)
+            due = ["aborted" if job == victim else "done" for job in range(jobs)]
+            assert core.endings == [*due, "done"], (ended, phase)
+        last = (1, "work" if jobs > 1 else "gap")
+        assert {(0, "work"), (0, "closing"), (1, "gap"), last} <= moments, "the sweep is too short"
 
 
 @cocotb.test

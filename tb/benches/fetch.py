@@ -1,12 +1,14 @@
 """The fetch stage on a reader: the descriptor, its regions, and the dispatch of a stream."""
 
+from functools import partial
+
 import cocotb
 import numpy as np
 from cocotbext.axi import AxiResp
 
 from gemmate_hw.spec.bitfields import WORD_BYTES
 from gemmate_hw.spec.encoding import HEADER, encoding_of
-from gemmate_hw.spec.geometry import QUEUES, Stage
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
 from gemmate_hw.spec.isa import REGIONS, Opcode, Wait
 from gemmate_hw.spec.job import (
     DESCRIPTOR_VERSION,
@@ -17,17 +19,22 @@ from gemmate_hw.spec.job import (
 from gemmate_hw.spec.registers import Cause
 from tb import stimuli
 from tb.bench import Bench, each, with_and_without_stalls
+from tb.field_values import field_cases
 from tb.memory import PAGE_BYTES
 from tb.pins import get_each
+from tb.settings import simulated_config
 
 
 class Job:
-    """A random job. Change ``address``, ``fields`` or ``tail`` before it starts, to spoil it."""
+    """A random job. Change ``address``, ``fields`` or ``tail`` before it starts, to spoil it.
 
-    def __init__(self, bench, tasks):
+    The ``extra`` instructions follow its random ``tasks``.
+    """
+
+    def __init__(self, bench, tasks, extra=()):
         self.bench, random = bench, bench.random
         self.stream, self.counts = [], [0] * len(QUEUES)
-        for task in stimuli.random_tasks(bench, tasks, lambda task: True)[0]:
+        for task in [*stimuli.random_tasks(bench, tasks, lambda task: True)[0], *extra]:
             for other in random.choices(QUEUES, k=random.randrange(3)):
                 count = random.choice([self.counts[other], random.randint(0, self.counts[other])])
                 self.stream.append(Wait(queue=task.queue, other=other, count=count))
@@ -52,8 +59,11 @@ class Job:
         }
         self.version = DESCRIPTOR_VERSION
 
-    def start(self, *, passes=True):
-        """Expect every word of the stream in its queue; or, unless it ``passes``, none."""
+    def start(self, *, passes=True, spare=()):
+        """Expect every word of the stream in its queue; or, unless it ``passes``, none.
+
+        The first few of the ``spare`` words may follow.
+        """
         bench, pins, code = self.bench, self.bench.pins, self.code + self.tail
         descriptor = pack_descriptor(**{"code_bytes": len(code)} | self.fields)
         descriptor = self.version.to_bytes(WORD_BYTES, "little") + descriptor[WORD_BYTES:]
@@ -61,19 +71,27 @@ class Job:
             if bench.dram.start <= address <= bench.dram.end - len(data):
                 bench.dram.put(address, data)
         pins.job.set(self.address)
+        spare = list(spare)
+
+        def take(due, tap, word):
+            if not due and spare[:1] == [word]:
+                del spare[0]
+            else:
+                tap(word)
+
         self.port, self.due, self.sinks = bench.memory_port(pins.bus), [], []
         for queue, stream in zip(QUEUES, pins.o, strict=True):
             own = self.encode(one for one in self.stream if passes and one.queue is queue)
             self.due.append(np.frombuffer(own, "<u4").tolist())
             tap = bench.scoreboard.expect(f"{queue.name.lower()} words", self.due[-1])
-            self.sinks.append(bench.sink(stream, tap))
+            self.sinks.append(bench.sink(stream, partial(take, self.due[-1], tap)))
 
     async def finish(self):
         pins = self.bench.pins
         await self.bench.until(pins.done.raw, "`done`", cycles=3000 + 5 * len(self.code))
         assert not any(self.due), "done, with words still to come"
         assert get_each(pins.dispatched) == self.counts
-        assert pins.fault.get().cause == Cause.NONE and self.port.checker.idle
+        assert pins.fault.get().cause == Cause.NONE and self.port.idle
 
     async def fail(self, cause, index):
         bench, fault = self.bench, self.bench.pins.fault
@@ -110,7 +128,7 @@ async def full_queue_leaves_the_port_free(dut):
         job.start()
         job.sinks[Stage.COMPUTE].blocked = True
         await bench.cycles(1000)
-        assert bench.pins.stalled.get() and bench.pins.quiet.get() and job.port.checker.idle
+        assert bench.pins.stalled.get() and bench.pins.quiet.get() and job.port.idle
         job.sinks[Stage.COMPUTE].blocked = False
         await job.finish()
         assert not bench.pins.stalled.get()
@@ -141,28 +159,47 @@ async def bad_descriptor(dut, case):
 
 
 @cocotb.test
-@each("case", ["zero", "spare_opcode", "wrong_queue", "cut_short", "forward_token", "other_core"])
+@each("case", ["cut_short", "forward_token", "core_1", "core_2", "core_3"])
 async def bad_instruction(dut, case):
     """All before it is dispatched, and nothing after."""
     async with Bench(dut, "fetch") as bench:
         job = Job(bench, 6)
 
-        def header(opcode, queue):
-            return HEADER.pack({"opcode": opcode, "queue": queue}).to_bytes(WORD_BYTES, "little")
-
         def token(**fields):
-            return job.encode([Wait(queue=Stage.LOAD, other=Stage.STORE, **fields)])
+            return job.encode([Wait(queue=Stage.LOAD, other=Stage.STORE, **fields)]) + job.code
 
+        header = HEADER.pack({"opcode": Opcode.GEMM, "queue": Stage.COMPUTE})
         job.tail, cause = {
-            "zero": (bytes(WORD_BYTES) + job.code, Cause.ILLEGAL),
-            "spare_opcode": (header(max(Opcode) + 1, Stage.COMPUTE) + job.code, Cause.ILLEGAL),
-            "wrong_queue": (header(Opcode.GEMM, Stage.STORE) + job.code, Cause.ILLEGAL),
-            "cut_short": (header(Opcode.GEMM, Stage.COMPUTE), Cause.ILLEGAL),
-            "forward_token": (token(count=job.counts[Stage.STORE] + 1) + job.code, Cause.TOKEN),
-            "other_core": (token(count=0, core=1) + job.code, Cause.TOKEN),
+            "cut_short": (header.to_bytes(WORD_BYTES, "little"), Cause.ILLEGAL),
+            "forward_token": (token(count=job.counts[Stage.STORE] + 1), Cause.TOKEN),
+            **{f"core_{core}": (token(count=0, core=core), Cause.TOKEN) for core in (1, 2, 3)},
         }[case]
         job.start()
         await job.fail(cause, len(job.stream))
+
+
+FIELDS = field_cases(Geometry(simulated_config()))
+
+
+@cocotb.test
+async def legal_fields(dut):
+    """Every legal value of every field that also has illegal ones."""
+    async with Bench(dut, "fetch", stalls=False) as bench:
+        legal = [case for case in FIELDS.values() if case.legal]
+        job = Job(bench, 0, extra=[case.instruction(bench) for case in legal])
+        job.start()
+        await job.finish()
+
+
+@cocotb.test
+@each("case", [name for name, case in FIELDS.items() if not case.legal])
+async def illegal_field(dut, case):
+    """All before it is dispatched, it never reaches its queue whole, and nothing follows it."""
+    async with Bench(dut, "fetch", stalls=False) as bench:
+        job, bad = Job(bench, 0, extra=[FIELDS[case].instruction(bench)]), FIELDS[case].code(bench)
+        job.tail = bad + job.code
+        job.start(spare=np.frombuffer(bad, "<u4").tolist()[:-1])
+        await job.fail(Cause.ILLEGAL, len(job.stream))
 
 
 @cocotb.test

@@ -37,7 +37,7 @@ async def run(bench, block, regions, tasks, *, doomed=()):
     await bench.until(follower.finished, "the last instruction", cycles=cycles)
     if not doomed:
         assert (pins.range_fault.get().cause, pins.bus_fault.get()) == (Cause.NONE, Cause.NONE)
-    return port.checker
+    return port.traffic
 
 
 @cocotb.test
@@ -70,9 +70,9 @@ async def adjacent_runs_share_bursts(dut):
         size = bench.geometry.burst_bytes
         lengths = (1, 2, size // 4)
         tasks = [transfer(Opcode.LOAD, buffers("load")[0], n, rows=size // n) for n in lengths]
-        checker = await run(bench, "load", stimuli.map_regions(bench, [size], aligned=True), tasks)
-        assert checker.bursts["ar"] == len(tasks)
-        assert checker.beat_bytes["read"] == len(tasks) * size
+        traffic = await run(bench, "load", stimuli.map_regions(bench, [size], aligned=True), tasks)
+        assert len(traffic.bursts["ar"]) == len(tasks)
+        assert traffic.beat_bytes["read"] == len(tasks) * size
 
 
 @cocotb.test

@@ -1,27 +1,13 @@
-"""Two exports in one design, which ``tb/test_pair.py`` writes. They share only the clock."""
-
-from dataclasses import replace
+"""Two exports in one design, which ``tb/pair_design.py`` writes. They share only the clock."""
 
 import cocotb
 import numpy as np
 from cocotb.triggers import gather
 
-from configs import TINY, WIDE
 from gemmate.compiler.matmul import compile_matmul
 from tb.bench import start_clock
+from tb.pair_design import PAIR
 from tb.top_bench import TopBench
-
-CONFIGS = (
-    replace(TINY, module_prefix="left", reset_polarity="low"),
-    replace(
-        WIDE,
-        module_prefix="right_npu",
-        reset_polarity="high",
-        address_bits=40,
-        id_bits=4,
-        burst_beats=4,
-    ),
-)
 
 
 class Half(TopBench):
@@ -47,5 +33,5 @@ async def matmul(dut, config):
 @cocotb.test
 async def both_run_a_matmul_at_once(dut):
     start_clock(dut)
-    left, right = await gather(*(matmul(dut, config) for config in CONFIGS))
+    left, right = await gather(*(matmul(dut, config) for config in PAIR.values()))
     assert left & right

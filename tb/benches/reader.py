@@ -1,11 +1,13 @@
 """The AXI reader, shared by three clients."""
 
+from collections import deque
+
 import cocotb
 from cocotbext.axi import AxiResp
 
 from gemmate_hw.spec.memory import PORT_BURSTS
 from tb.bench import Bench, with_and_without_stalls
-from tb.handshakes import Watcher
+from tb.handshakes import Watcher, fires
 from tb.memory import PAGE_BYTES
 
 
@@ -62,10 +64,33 @@ async def clients_take_turns(dut):
             bench.add(Watcher(bursts.valid, bursts.ready, [], lambda i=index: turns.append(i)))
         port.blocked.add("r")
         await bench.cycles(50)
-        assert port.checker.open["ar"] == PORT_BURSTS and not bench.pins.quiet.get()
+        assert port.traffic.open["ar"] == PORT_BURSTS and not bench.pins.quiet.get()
         port.blocked.clear()
         await bench.until(lambda: not any(due), "the last beat", cycles=2000)
         assert turns == turns[: len(clients)] * 20
+
+
+@cocotb.test
+async def waiting(dut):
+    """It blames the client of the oldest open burst, in each cycle that the slave lets pass."""
+    async with Bench(dut, "reader") as bench:
+        pins, bus, owners, blamed = bench.pins, bench.pins.bus, deque(), set()
+        port, due = start(bench, 12)
+
+        @bench.add
+        def check():
+            heard = bus.rvalid.raw() or fires(bus, "ar")
+            assert pins.waiting.get() == (1 << owners[0] if owners and not heard else 0)
+            blamed.add(pins.waiting.get())
+            if fires(bus, "r") and bus.rlast.raw():
+                owners.popleft()
+            owners.extend(at for at, client in enumerate(pins.clients) if fires(client.bursts))
+
+        port.blocked.add("ar")
+        await bench.cycles(100)
+        port.blocked.clear()
+        await bench.until(lambda: not any(due), "the last beat", cycles=20_000)
+        assert blamed == {0, *(1 << at for at in range(len(pins.clients)))}
 
 
 @cocotb.test
@@ -75,19 +100,20 @@ async def halt(dut, attempt):
     async with Bench(dut, "reader") as bench:
         pins = bench.pins
         bench.dram.map(PAGE_BYTES, bench.rng)
-        checker = bench.memory_port(pins.bus).checker
+        port = bench.memory_port(pins.bus)
+        asked = port.traffic.bursts["ar"]
         for client in pins.clients:
             bench.source(client.bursts, random_bursts(bench, 20)[0])
-        await bench.until(lambda: checker.bursts["ar"] > 2 * attempt, "a burst", cycles=2000)
+        await bench.until(lambda: len(asked) > 2 * attempt, "a burst", cycles=2000)
         pins.halt.set(1)
         await bench.cycles(1)
-        bursts = checker.offered_bursts("ar")
+        bursts = port.traffic.offered_bursts("ar")
 
         @bench.add
         def no_beats():
             assert not any(client.beats.valid.raw() for client in pins.clients)
 
         await bench.until(pins.quiet.raw, "`quiet`", cycles=5000)
-        assert checker.idle
+        assert port.idle
         await bench.cycles(100)
-        assert checker.idle and checker.bursts["ar"] == bursts
+        assert port.idle and len(asked) == bursts

@@ -13,6 +13,7 @@ from gemmate_hw.spec.registers import Cause
 from tb import stimuli
 from tb.bench import Bench, each, with_and_without_stalls
 from tb.follower import Follower, moved_bytes
+from tb.handshakes import fires
 from tb.memory import PAGE_BYTES
 
 
@@ -41,7 +42,7 @@ class Run:
     def _check_retirement(self):
         pins, index = self.bench.pins, self.follower.retired - 1
         if pins.retire.raw():
-            answered = self.port.checker.answered_bytes
+            answered = self.port.traffic.answered_bytes
             assert answered >= self._owed[index], f"store {index} retired before its response"
             self.bench.scoreboard.check(f"mark {index}", pins.mark.raw(), self._marks[index])
         else:
@@ -80,8 +81,8 @@ async def adjacent_runs_share_bursts(dut):
         tasks = [store(length, rows=size // length) for length in (1, 2, size // 4)]
         run = Run(bench, stimuli.map_regions(bench, [size], aligned=True), tasks)
         await run.finish()
-        assert run.port.checker.bursts["aw"] == len(tasks)
-        assert run.port.checker.beat_bytes["write"] == len(tasks) * size
+        assert len(run.port.traffic.bursts["aw"]) == len(tasks)
+        assert run.port.traffic.beat_bytes["write"] == len(tasks) * size
 
 
 @cocotb.test
@@ -94,13 +95,31 @@ async def one_channel_blocked(dut, channel):
         run = Run(bench, stimuli.map_regions(bench, [len(tasks) * size], aligned=True), tasks)
         run.port.blocked.add(channel)
         await bench.cycles(600)
-        checker = run.port.checker
-        assert not run.follower.retired
-        assert checker.bursts["aw"] or channel == "aw"
-        assert checker.beat_bytes["write"] or channel == "w"
-        assert checker.open["aw"] == PORT_BURSTS or channel != "b"
+        traffic = run.port.traffic
+        assert not run.follower.retired and bench.pins.waiting.get()
+        assert traffic.bursts["aw"] or channel == "aw"
+        assert traffic.beat_bytes["write"] or channel == "w"
+        assert traffic.open["aw"] == PORT_BURSTS or channel != "b"
         run.port.blocked.clear()
         await run.finish()
+
+
+@cocotb.test
+async def waiting(dut):
+    """It is high in each cycle in which a burst is open and the slave does nothing."""
+    async with Bench(dut, "store") as bench:
+        tasks = [store(40, remote=50 * index) for index in range(12)]
+        run = Run(bench, stimuli.map_regions(bench, [50 * len(tasks)]), tasks)
+        bus, seen = bench.pins.bus, set()
+
+        @bench.add
+        def check():
+            heard = fires(bus, "aw") or fires(bus, "w") or bus.bvalid.raw()
+            seen.add(waits := bench.pins.waiting.get())
+            assert waits == (not run.port.idle and not heard)
+
+        await run.finish()
+        assert seen == {0, 1}
 
 
 @cocotb.test
@@ -110,15 +129,15 @@ async def halt(dut, attempt):
     async with Bench(dut, "store") as bench:
         tasks = [store(100, local=index, remote=101 * index) for index in range(24)]
         run = Run(bench, stimuli.map_regions(bench, [101 * len(tasks)]), tasks)
-        checker = run.port.checker
-        await bench.until(lambda: checker.bursts["aw"] > attempt, "a burst", cycles=2000)
+        traffic = run.port.traffic
+        await bench.until(lambda: len(traffic.bursts["aw"]) > attempt, "a burst", cycles=2000)
         bench.pins.halt.set(1)
         await bench.cycles(1)
-        bursts = checker.offered_bursts("aw")
+        bursts = traffic.offered_bursts("aw")
         await bench.until(bench.pins.quiet.raw, "`quiet`", cycles=5000)
-        assert checker.idle
+        assert run.port.idle
         await bench.cycles(100)
-        assert checker.idle and checker.bursts["aw"] == bursts and not run.follower.finished()
+        assert run.port.idle and len(traffic.bursts["aw"]) == bursts and not run.follower.finished()
         bench.pins.halt.set(0)
         await run.finish()
 

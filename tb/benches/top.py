@@ -10,29 +10,15 @@ from gemmate.devices.backend import Fault
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.bitfields import WORD_BYTES
 from gemmate_hw.spec.encoding import encoding_of
-from gemmate_hw.spec.geometry import Buffer, Stage
-from gemmate_hw.spec.isa import REGIONS, Opcode, Wait
-from gemmate_hw.spec.job import DESCRIPTOR, REGION
+from gemmate_hw.spec.geometry import Buffer, Geometry, Stage
+from gemmate_hw.spec.isa import Compute, Opcode, Pattern, Target, Wait
 from gemmate_hw.spec.registers import Cause
 from stream_random import random_stream
-from stream_rigs import assert_outputs
-from streams import STREAMS
 from tb.bench import each, with_and_without_stalls
+from tb.jobs import SPARE, after, good_job, load, raw_program, short_job, store
+from tb.settings import simulated_config
 from tb.stimuli import transfer
 from tb.top_bench import TopBench
-
-SPARE = REGIONS - 1
-"""A region that the short jobs leave unused."""
-
-
-def short_job(bench, name="add_and_look_up"):
-    """A stream that suits any config."""
-    return STREAMS[name](bench.config, bench.rng)
-
-
-async def good_job(bench, **placing):
-    program, inputs, expected = short_job(bench)
-    assert_outputs((await bench.execute(program, inputs, **placing)).outputs, expected)
 
 
 @cocotb.test
@@ -91,7 +77,7 @@ async def ends_after_its_last_response(dut, last_write):
             port.blocked.add("b")
         await bench.registers.queue(layout.descriptor_address)
         await bench.until(
-            lambda: any(port.checker.open["aw"] for port in bench.ports),
+            lambda: any(port.traffic.open["aw"] for port in bench.ports),
             "a write",
             cycles=bench.job_cycles,
         )
@@ -103,20 +89,79 @@ async def ends_after_its_last_response(dut, last_write):
         bench.check_dram(expected)
 
 
-def load(buffer, **fields):
-    return transfer(Opcode.LOAD, buffer, 8, region=SPARE, **fields)
+@cocotb.test
+async def read_waits_for_the_write_response(dut):
+    """AXI does not order a read after a write, so a load that depends on a store must wait."""
+    async with TopBench(dut, stalls=False) as bench:
+        stream = [store(), after(Stage.LOAD, Stage.STORE), load(Buffer.INPUT)]
+        [layout] = bench.place([(raw_program(bench, stream), {})])
+        bench.move_region(layout, SPARE, shared := bench.dram.end - 8, 8)
+        writes, reads = bench.port_of(Stage.STORE), bench.port_of(Stage.LOAD).traffic.bursts["ar"]
+        writes.blocked.add("b")
+        await bench.registers.queue(layout.descriptor_address)
+        await bench.until(lambda: writes.traffic.whole_writes, "the write", cycles=2000)
+        await bench.cycles(200)
+        assert not any(shared in burst for burst in reads)
+        writes.blocked.clear()
+        await bench.until(bench.pins.interrupt.raw, "the interrupt", cycles=500)
+        assert any(shared in burst for burst in reads)
 
 
-def store(**fields):
-    return transfer(Opcode.STORE, Buffer.OUTPUT, 8, region=SPARE, **fields)
+@cocotb.test
+@with_and_without_stalls
+async def readies_wait_for_valids(dut, stalls):
+    """A VALID that waited for its READY, or a WVALID for AWREADY, would hang here."""
+    async with TopBench(dut, stalls=stalls) as bench:
+        for port in (*bench.ports, bench.registers):
+            port.wary = True
+        await bench.cycles(5)
+        readies = [
+            getattr(port.bus, f"{c}ready") for port in bench.ports for c in ("ar", "aw", "w")
+        ]
+        readies += [bench.pins.s_axi_control.bready, bench.pins.s_axi_control.rready]
+        assert not any(ready.get() for ready in readies)
+        await good_job(bench, notify=True)
+        await bench.cycles(5)
+        assert not any(ready.get() for ready in readies)
+
+
+@cocotb.test
+@each("error", ["SLVERR", "DECERR"])
+@each("beat", ["first", "middle", "last"])
+async def error_on_one_beat(dut, error, beat):
+    """The burst is taken to its end, and no later load retires."""
+    async with TopBench(dut, stalls=False) as bench:
+        size = min(bench.geometry.burst_bytes, 4 * bench.geometry.bus_bytes)
+        stream = [load(Buffer.INPUT, size, remote=offset) for offset in (0, size, 0)]
+        [layout] = bench.place([(raw_program(bench, stream), {})], spare_pages=1)
+        bench.move_region(layout, SPARE, base := bench.dram.end - 2 * size, 2 * size)
+        bench.dram.flaw = base + size + {"first": 0, "middle": size // 2, "last": size - 1}[beat]
+        bench.dram.error = AxiResp[error]
+        with pytest.raises(Fault) as fault:
+            await bench.drive(layout.descriptor_address)
+        assert fault.value.args == (Cause[error], Stage.LOAD, 1) and bench.idle()
+
+
+def misfit(geometry):
+    """Too many lanes where the field can hold that, which takes a wide array; else inputs."""
+    lanes = geometry.lanewise_lanes + 1
+    return alu(lanes=lanes) if lanes <= geometry.config.block_out else alu(valid=2)
+
+
+def alu(**fields):
+    places = {"input": Pattern(0, (0,) * 6), "dest": Pattern(0, (0, 0, 0)), "target": Target.RAW}
+    task = Compute(opcode=Opcode.ALU, counts=(1, 1, 2, 1, 1, 1), lanes=1, valid=1, **places)
+    return replace(task, **fields)
 
 
 FAULTS = {
     "illegal": (None, Cause.ILLEGAL),
+    "illegal_field": (misfit(Geometry(simulated_config())), Cause.ILLEGAL),
     "token": (Wait(queue=Stage.LOAD, other=Stage.STORE, count=10_000), Cause.TOKEN),
     "load_region": (load(Buffer.INPUT, remote=1), Cause.REGION),
     "store_region": (store(remote=1), Cause.REGION),
     "weights_buffer": (transfer(Opcode.FILL, Buffer.TABLE, 256, rows=17), Cause.BUFFER),
+    "compute_buffer": (alu(dest=Pattern(0, (0, 0, -1))), Cause.BUFFER),
     "load_decerr": (load(Buffer.RESIDUAL), Cause.DECERR),
     "weights_slverr": (load(Buffer.WEIGHT), Cause.SLVERR),
     "store_slverr": (store(), Cause.SLVERR),
@@ -134,9 +179,7 @@ async def fault_then_good_job(dut, case):
         tail = encoding_of(bench.config).encode([bad]) if bad else bytes(WORD_BYTES)
         spoilt = Program(replace(image, code=image.code + tail + image.code))
         [layout] = bench.place([(spoilt, inputs)], notify=True)
-        spare = REGION.pack({"base": bench.dram.end, "size_bytes": 8, "reserved": 0})
-        entry = layout.descriptor_address + (DESCRIPTOR.words + SPARE * REGION.words) * WORD_BYTES
-        bench.dram.put(entry, spare.to_bytes(REGION.words * WORD_BYTES, "little"))
+        bench.move_region(layout, SPARE, bench.dram.end, 8)
         bench.dram.error = AxiResp.SLVERR if cause is Cause.SLVERR else AxiResp.DECERR
         flag = bench.dram.span(bench.flags[0], WORD_BYTES)
         unwritten = flag.tobytes()
@@ -148,7 +191,7 @@ async def fault_then_good_job(dut, case):
         with pytest.raises(Fault) as fault:
             await bench.drive(layout.descriptor_address)
         assert fault.value.args == (cause, stage, len(earlier))
-        assert flag.tobytes() == unwritten and all(port.checker.idle for port in bench.ports)
+        assert flag.tobytes() == unwritten and bench.idle()
         await good_job(bench)
 
 
@@ -164,13 +207,13 @@ async def abort_then_good_job(dut, during):
             earlier = bench.random.randrange(4)
 
             def asked():
-                return sum(port.checker.bursts["ar"] for port in ports) > earlier
+                return sum(len(port.traffic.bursts["ar"]) for port in ports) > earlier
 
             await bench.until(asked, "a read", cycles=bench.job_cycles)
         for port in ports:
             port.blocked.add("r" if during == "ar" else "w")
         await bench.until(
-            lambda: any(port.checker.open[during] for port in ports) and bench.cycle % 50 == 0,
+            lambda: any(port.traffic.open[during] for port in ports) and bench.cycle % 50 == 0,
             "an open burst",
             cycles=bench.job_cycles,
         )
@@ -180,6 +223,6 @@ async def abort_then_good_job(dut, during):
         for port in ports:
             port.blocked.clear()
         await bench.until(bench.pins.interrupt.raw, "the interrupt", cycles=10_000)
-        assert all(port.checker.idle for port in ports), "the job ended with a burst open"
+        assert bench.idle(), "the job ended with a burst open"
         assert (await registers.fields("fault"))["cause"] is Cause.ABORT
         await good_job(bench)

@@ -160,7 +160,8 @@ async def silent_memory(dut, case):
         [layout] = bench.place([short_job(bench)[:2]])
         port.blocked.add(channel)
         job = cocotb.start_soon(_timeout_of(bench, layout.descriptor_address))
-        await bench.until(lambda: not port.idle, "a burst", cycles=2000)
+        request = port.bus.awvalid if stage == "store" else port.bus.arvalid
+        await bench.until(request.raw, "a burst", cycles=5000)
         await bench.until(bench.pins.interrupt.raw, "the interrupt", cycles=4 * TIMEOUT_CYCLES)
         timeout = await job
         assert timeout.ports == (name,) and str(timeout).endswith(f"does not answer ({name})")

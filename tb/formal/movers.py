@@ -29,9 +29,9 @@ def load(h: Harness, *, queue: Stage) -> None:
     # A burst is made as its last piece leaves the cutter, and then only passes a `Skid`.
     made, bursts = inside.part("bursts").block.i, block.memory.bursts
     first, lowest = beat_of(geometry, made.payload.address), beat_of(geometry, transfers.start)
-    last_byte = Cat(Const(0, log2(geometry.bus_bytes)), first + made.payload.len)
+    last_beat = Cat(Const(0, log2(geometry.bus_bytes)), first + made.payload.len)
     followed = made.valid & transfers.is_followed
-    h.check("burst_in_its_region", implies(followed, first >= lowest, last_byte < transfers.end))
+    h.check("burst_in_its_region", implies(followed, first >= lowest, last_beat < transfers.end))
     h.check("no_burst_is_lost", implies(made.valid, made.ready))
     h.check("burst_is_legal", implies(bursts.valid, legal_burst(geometry, bursts.payload)))
     h.check("burst_holds", holds(h, "memory", bursts))
@@ -60,14 +60,13 @@ def _buffer_writes(h: Harness, inside: Inside, queue: Stage) -> None:
     h.lemma("s1_piece_fits", implies(inside["s1_valid"], fits(s1_piece)))
     for buffer in buffers_of(queue):
         port = getattr(inside.block, name := buffer.name.lower())
-        address = port.payload.address
+        address, size_bytes = port.payload.address, geometry.size_bytes[buffer]
         bytes_inside = [
             implies(strobe, address + (lane - address)[: log2(geometry.bus_bytes)] < size_bytes)
-            for size_bytes in [geometry.size_bytes[buffer]]
             for lane, strobe in enumerate(port.payload.strobe)
         ]
         h.check(f"{name}_write_is_inside", implies(port.valid, *bytes_inside))
-        h.cover(f"{name}_is_written", fires(port), address == geometry.size_bytes[buffer] - 1)
+        h.cover(f"{name}_is_written", fires(port), address == size_bytes - 1)
 
 
 def store(h: Harness) -> None:
@@ -105,18 +104,19 @@ def store(h: Harness) -> None:
     h.lemma("beat_goes_on", implies(begun, ~packed, goes_on(address, beat.ending.on_chip)))
 
     # For a copy, the input buffer takes the region's place.
-    bytes_inside = all_of(
-        *(
-            implies(strobe, byte >= transfers.start, byte < transfers.end)
-            for lane, strobe in enumerate(beat.strobe)
-            for byte in [Cat(Const(lane, lane_bits), address)]
-        )
-    )
+    def is_inside(lane: int) -> Value:
+        byte = Cat(Const(lane, lane_bits), address)
+        return (byte >= transfers.start) & (byte < transfers.end)
+
+    bytes_inside = all_of(*(implies(on, is_inside(lane)) for lane, on in enumerate(beat.strobe)))
     followed = packed & h.past("was_followed", transfers.is_followed)
     h.check("strobes_in_its_region", implies(followed, bytes_inside))
     h.lemma("begun_in_its_region", implies(begun & transfers.is_followed, bytes_inside))
     h.check("no_empty_beat", implies(packed, beat.strobe))
     h.check("only_copies_reach_the_input", block.input.valid == (packed & beat.ending.on_chip))
+    copied = block.input.payload
+    same = (copied.address == beat.address, copied.strobe == beat.strobe)
+    h.check("copy_is_the_beat", implies(block.input.valid & followed, *same))
     blank = [
         implies(~strobe, beat.data.word_select(lane, 8) == 0)
         for lane, strobe in enumerate(beat.strobe)

@@ -52,7 +52,7 @@ PROOFS = {
     "writer_narrow": Proof(writer, NARROW, _WRITER),
     "writer": _slow(writer, TINY, _WRITER),
     "fetch": _slow(fetch, TINY, _FETCH),
-    "load": _slow(partial(load, queue=Stage.LOAD), TINY, _LOAD),
+    "load": _slow(partial(load, queue=Stage.LOAD), PAGES, _LOAD),
     "weights": _slow(partial(load, queue=Stage.WEIGHTS), ULTRA96, _LOAD),
     "store": _slow(store, TINY, _STORE),
 }

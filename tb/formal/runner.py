@@ -25,6 +25,8 @@ TIMEOUT_SECONDS = 600
 """For each run of the solver. It is there to end a run that would never finish."""
 SEARCH_SECONDS = 30
 _MAX_CYCLES = 200
+_BMC = "bmc3 -g"
+"""With Glucose. ABC's link to CaDiCaL (``-c``) has called unreachable covers reached."""
 
 _JOB = """\
 [options]
@@ -146,19 +148,19 @@ class _Jobs:
         claims = self._harness.labels(Kind.CHECK, Kind.LEMMA)
         lines = [f"if (!started && !reset) assume({label});" for label in claims]
         lines += _asserts(claims)
-        return self._sby("induction", lines, "bmc3 -g", depth=2, reset="!started && base")
+        return self._sby("induction", lines, _BMC, depth=2, reset="!started && base")
 
     def pdr(self) -> tuple[str, list[str]]:
         return self._sby("pdr", _asserts(self._harness.labels(Kind.CHECK)), "pdr", mode="prove")
 
     def search(self, seconds: int) -> tuple[str, list[str]]:
         checks = _asserts(self._harness.labels(Kind.CHECK))
-        return self._sby("search", checks, "bmc3 -g", seconds=seconds)
+        return self._sby("search", checks, _BMC, seconds=seconds)
 
     def covers(self) -> list[str]:
         """Those that are reached. ABC knows no covers, so each is asserted never to hold."""
         nevers = _asserts(self._harness.labels(Kind.COVER), "!")
-        self._sby("covers", nevers, "bmc3 -g -a -x")
+        self._sby("covers", nevers, f"{_BMC} -a -x")
         job = self._folder / "covers"
         names = json.loads((job / "model" / "design_aiger.ywa").read_text())["asserts"]
         log = (job / "engine_0" / "logfile.txt").read_text()

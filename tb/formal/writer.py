@@ -23,6 +23,7 @@ from .order import Follower, Held, Slot, in_register, tagged
 
 _MOST_BURSTS = 2 * PORT_BURSTS
 _NUMBER_BITS = 6
+"""Enough that no two beats inside the writer share a place, for bursts of up to 16 beats."""
 
 
 def writer(h: Harness) -> None:

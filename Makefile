@@ -4,9 +4,10 @@ CONFIG ?= ultra96
 
 BIN := $(VENV)/bin
 STAMP := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 GENERATED_DOCS := docs/config.md docs/isa.md docs/registers.md docs/tutorial.md
 
-.PHONY: help setup sim demo verilog docs test budgets lint clean
+.PHONY: help setup sim demo verilog docs test regress coverage mutate formal budgets lint clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -43,11 +44,24 @@ docs: setup ## Regenerate the docs' tables, and the tutorial's code and output
 
 test: setup ## Run all tests; installs Yosys too
 	@$(BIN)/gemmate setup --synth
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+regress: setup ## Run 2,048 random programs, and the fault tests, on 32 random configs (SEED=)
+	$(if $(SEED),GEMMATE_SEED='$(SEED)') $(PYTEST) tb/stress -m regress \
+		--junitxml build/regress/junit.xml -o junit_family=xunit1
+
+coverage: setup ## Measure line and functional coverage (CONFIG=)
+	$(BIN)/python -m tb.coverage --config '$(CONFIG)'
+
+mutate: setup ## Count the single faults that the tests catch; it resumes (SEED=, COUNT=)
+	$(BIN)/python -m tb.mutation $(if $(SEED),--seed '$(SEED)') $(if $(COUNT),--count '$(COUNT)')
+
+formal: setup ## Run every proof, the slow ones too
+	$(BIN)/python -m tb.formal
 
 budgets: setup ## Check each preset's area, and the clock on an ECP5; takes about half an hour
 	@$(BIN)/gemmate setup --synth
-	$(BIN)/python -m pytest -m budget
+	$(BIN)/python -m pytest sw/tests -m budget
 
 lint: setup ## Check style, types and the layers' imports
 	$(BIN)/ruff check .

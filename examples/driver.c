@@ -30,7 +30,9 @@ void accelerator_describe(gemmate_descriptor *job, uint64_t code_address, uint32
 /* Clean the job's memory from the cache first. Returns 0, or a GEMMATE_CAUSE_...
    After GEMMATE_CAUSE_TIMEOUT, keep that memory until the job has ended. */
 uint32_t accelerator_run(uint64_t descriptor_address) {
-  if (control_read(GEMMATE_REG_STATUS) & GEMMATE_STATUS_FULL_MASK) return GEMMATE_CAUSE_FULL;
+  /* An earlier job that timed out is either still waiting, or has left its fault. */
+  if (control_read(GEMMATE_REG_STATUS) & GEMMATE_STATUS_BUSY_MASK) return GEMMATE_CAUSE_TIMEOUT;
+  control_write(GEMMATE_REG_COMMAND, GEMMATE_COMMAND_CLEAR_MASK);
   control_write(GEMMATE_REG_JOB_HIGH, (uint32_t)(descriptor_address >> 32));
   control_write(GEMMATE_REG_JOB, (uint32_t)descriptor_address);
   uint32_t ticket = control_read(GEMMATE_REG_JOBS_QUEUED);
@@ -43,7 +45,5 @@ uint32_t accelerator_run(uint64_t descriptor_address) {
     wait_for_interrupt();
   }
   if (!(control_read(GEMMATE_REG_STATUS) & GEMMATE_STATUS_FAULT_MASK)) return 0;
-  uint32_t fault = control_read(GEMMATE_REG_FAULT);
-  control_write(GEMMATE_REG_COMMAND, GEMMATE_COMMAND_CLEAR_MASK);
-  return (fault & GEMMATE_FAULT_CAUSE_MASK) >> GEMMATE_FAULT_CAUSE_SHIFT;
+  return (control_read(GEMMATE_REG_FAULT) & GEMMATE_FAULT_CAUSE_MASK) >> GEMMATE_FAULT_CAUSE_SHIFT;
 }

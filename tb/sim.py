@@ -12,10 +12,9 @@ from typing import NoReturn
 import click
 
 from gemmate.cli.display import print_table, spinner
-from gemmate.cli.text import printable
 from gemmate.flows.measures import utilization
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.errors import GemmateError, printable
 from gemmate_hw.spec.presets import DEFAULT_PRESET
 from streams import STREAMS
 

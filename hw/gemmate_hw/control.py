@@ -123,10 +123,10 @@ class Control(wiring.Component):
         # An abort waits for a job that has work left, so none is lost between two jobs.
         aborting = Signal()
         refused = Signal()
-        work_left = jobs.o.valid | ~self.core_reset & ~core.closing
+        working = ~self.core_reset & ~core.closing & ~core.halt
         m.d.sync += [
-            aborting.eq((aborting | command.abort) & work_left & (fault.cause == Cause.NONE)),
-            refused.eq(jobs.i.valid & ~jobs.i.ready | refused & ~command.clear),
+            aborting.eq((aborting | command.abort) & (working | jobs.o.valid)),
+            refused.eq(jobs.i.valid & ~jobs.i.ready | refused & ~command.clear_refused),
         ]
         with m.FSM():
             with m.State("idle"):
@@ -137,18 +137,20 @@ class Control(wiring.Component):
                     m.d.sync += [core.job.eq(jobs.o.payload), self.core_reset.eq(0)]
                     m.next = "run"
             with m.State("run"):
-                with m.If(core.done):
-                    m.d.comb += ends.eq(1)
-                    m.next = "idle"
-                with m.Elif((core.fault.cause != Cause.NONE) | aborting & ~core.closing):
-                    faulted = core.fault.cause != Cause.NONE
+                faulted = core.fault.cause != Cause.NONE
+                with m.If(faulted | aborting & ~core.closing):
                     m.d.sync += [
                         fault.cause.eq(Mux(faulted, core.fault.cause, Cause.ABORT)),
                         fault.stage.eq(Mux(faulted, core.fault_stage, Stage.COMPUTE)),
                         fault_index.eq(Mux(faulted, core.fault.index, core.retired[Stage.COMPUTE])),
                         core.halt.eq(1),
                     ]
+                    with m.If(~core.closing):
+                        m.d.sync += aborting.eq(command.abort)
                     m.next = "drain"
+                with m.Elif(core.done):
+                    m.d.comb += ends.eq(1)
+                    m.next = "idle"
             with m.State("drain"):
                 with m.If(core.quiet):
                     m.d.comb += ends.eq(1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gemmate.devices.backend import Fault, Timeout
+from gemmate.devices.backend import Fault
 from gemmate.devices.driver import Driver
 from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.simulator import Simulator
@@ -158,7 +158,7 @@ def test_ctrl_c_aborts_the_job():
 )
 def test_a_silent_port_is_named(latency, message):
     rig = Rig(replace(MEMORIES["ideal"], **{latency: 10_000}), timeout_cycles=1000)
-    with pytest.raises(Timeout, match=f"the job stopped at {message}$"):
+    with pytest.raises(Fault, match=f"the job stopped at {message}$"):
         rig.run([load(), store()])
 
 

@@ -118,7 +118,7 @@ async def job_queue(dut):
             await bench.registers.write("job", 0)
         await bench.expect_status("busy", "full", "refused")
         assert await bench.registers.fields("fault") == {"cause": Cause.FULL, "stage": Stage.FETCH}
-        await bench.registers.flag("command", "clear")
+        await bench.registers.flag("command", "clear_refused")
         for ended, address in enumerate(addresses):
             await bench.started(address)
             await bench.expect(jobs_queued=len(addresses), jobs_ended=ended)
@@ -145,7 +145,7 @@ async def refused_job(dut):
         await bench.started(1)
         await bench.expect_status("busy", "refused")
         assert (await registers.fields("fault"))["cause"] is Cause.FULL
-        await registers.flag("command", "clear")
+        await registers.flag("command", "clear_refused")
         await bench.expect_status("busy")
         await bench.expect(fault=0)
 
@@ -155,6 +155,8 @@ async def refused_job(dut):
         await bench.end_by(core.quiet)
         await bench.expect_status("busy", "full", "fault", "refused")
         assert (await registers.fields("fault"))["cause"] is Cause.REGION
+        await registers.flag("command", "clear_refused")
+        await bench.expect_status("busy", "full", "fault")
         await registers.flag("command", "clear")
         await bench.started(2)
         await bench.expect_status("busy")

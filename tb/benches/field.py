@@ -9,7 +9,7 @@ import cocotb
 import numpy as np
 import pytest
 
-from gemmate.devices.backend import Timeout
+from gemmate.devices.backend import Fault
 from gemmate.program.assembler import Assembler
 from gemmate.program.elements import elements_of
 from gemmate.program.program import image_of
@@ -171,6 +171,6 @@ async def silent_memory(dut, case):
 
 
 async def _timeout_of(bench, descriptor):
-    with pytest.raises(Timeout) as caught:
+    with pytest.raises(Fault) as caught:
         await bench.drive(descriptor)
     return caught.value

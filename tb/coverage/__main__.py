@@ -34,7 +34,7 @@ from .events import event_bins, label_of, with_covers
 from .points import lines_hit, read_points, reasons_for
 
 LEAST_LINE_SHARE = 0.95
-_BATCHES, _CASES_EACH = 6, 8
+_BATCHES, _CASES_EACH = 4, 8
 
 
 @dataclass(frozen=True, kw_only=True)

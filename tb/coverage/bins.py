@@ -28,6 +28,7 @@ from gemmate_hw.spec.isa import OPCODES, REGIONS, Compute, Opcode, Source, Targe
 from gemmate_hw.spec.registers import Cause
 
 from ..stress.jobs import Job, uses_dram
+from ..stress.usage import far_direction, in_use, patterns_of
 
 _COMPUTES = [opcode for opcode in Opcode if instruction_class(opcode) is Compute]
 _BUS_FAULTS = (Cause.SLVERR, Cause.DECERR, Cause.TIMEOUT)
@@ -59,6 +60,11 @@ def _numbers(layout: Format) -> Iterator[tuple[Field, int]]:
             yield from product([field], range(field.repeat or 1))
 
 
+def _group(field: Field) -> str:
+    """Most of a pattern's limits lie outside its buffer, so they are legal only while ignored."""
+    return "encoding" if field.name.endswith(("_base", "_jumps")) else "field"
+
+
 def job_bins(config: Config) -> set[str]:
     """All that there are."""
     geometry, bins = Geometry(config), set()
@@ -76,7 +82,9 @@ def job_bins(config: Config) -> set[str]:
     }
     for kind in (Transfer, Compute):
         for field, at in _numbers(encoding_of(config).formats[kind]):
-            bins |= {_bin("field", kind.__name__, field.name, at, x) for x in field.limits}
+            bins |= {_bin(_group(field), kind.__name__, field.name, at, x) for x in field.limits}
+            if field.name.endswith("_jumps"):
+                bins |= {_bin("stride", field.name.removesuffix("_jumps"), at, s) for s in (1, -1)}
     for opcode, name in product(_COMPUTES, ("valid", "lanes")):
         bins |= {_bin("field", opcode, name, x) for x in compute_limits(geometry, opcode)[name]}
     bins |= {_bin("edge", *case) for case in product(("transfer", "compute"), Buffer, _ENDS)}
@@ -127,13 +135,16 @@ def _kinds(task: Task) -> Iterator[str]:
 
 
 def _fields(config: Config, task: Task) -> Iterator[str]:
-    encoding = encoding_of(config)
+    encoding, used = encoding_of(config), in_use(task)
     layout = encoding.formats[type(task)]
     values = layout.unpack(int.from_bytes(encoding.encode([task]), "little"))
     for field, at in _numbers(layout):
         value = values[field.name][at] if field.repeat else values[field.name]
-        if value in field.limits:
-            yield _bin("field", type(task).__name__, field.name, at, int(value))
+        if value in field.limits and (_group(field) == "encoding" or field.name in used):
+            yield _bin(_group(field), type(task).__name__, field.name, at, int(value))
+    for name in patterns_of(task):
+        for loop in range(len(getattr(task, name).strides)):
+            yield _bin("stride", name, loop, far_direction(config, task, name, loop))
 
 
 def _edges(config: Config, task: Task) -> Iterator[str]:

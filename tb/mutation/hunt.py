@@ -8,9 +8,12 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from configs import TINY
+import pytest
 
-from ..formal.proofs import PROOFS
+from configs import TINY
+from gemmate_hw.spec.errors import GemmateError
+
+from ..formal.proofs import PROOFS, holds
 from ..run import BLOCK_BENCHES, TOP_BENCHES, pattern_of, run_bench
 from ..stress.bench import Hardware
 from ..stress.build import rig_library
@@ -67,14 +70,12 @@ class Hunt:
         def run(test: Callable[[Hardware], None]) -> str | None:
             try:
                 test(hardware)
-            except BaseException as error:  # pytest's own failures are no `Exception`.
-                if isinstance(error, KeyboardInterrupt | SystemExit):
-                    raise
+            except (AssertionError, GemmateError, pytest.fail.Exception):
                 return f"rig {test.__name__}"
             return None
 
         # The pinned cycles come last, so that they are credited only with what costs nothing else.
-        for test in (*DIRECTED_TESTS[:8], random_programs, *DIRECTED_TESTS[8:], pinned_cycles):
+        for test in (*DIRECTED_TESTS, random_programs, pinned_cycles):
             yield partial(run, test)
 
     def _bench(self, bench: str, number: int, pattern: str | None = None) -> str | None:
@@ -90,5 +91,8 @@ class Hunt:
         return None
 
     def _proof(self, name: str, number: int) -> str | None:
-        found = in_fresh_process(counterexample, name, self.draw.mutants[number - 1])
-        return f"proof {name}" if found else None
+        if not in_fresh_process(counterexample, name, self.draw.mutants[number - 1]):
+            return None
+        if not holds(name):
+            raise RuntimeError(f"the proof {name} fails with no mutant")
+        return f"proof {name}"

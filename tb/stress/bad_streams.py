@@ -29,7 +29,8 @@ from gemmate_hw.spec.job import DESCRIPTOR, JOB_ALIGN_BYTES, REGION
 
 from .errand import errand, errand_job
 from .jobs import Job, Stream, place, tasks_of
-from .programs import ExtremeMaker, patterns_of
+from .programs import ExtremeMaker
+from .usage import patterns_of
 
 
 def with_field(layout: Format, packed: bytes, name: str, raw: int) -> bytes:
@@ -120,6 +121,8 @@ def bad_descriptors(config: Config, rng: np.random.Generator) -> Iterator[Job]:
     ]:
         if value <= DESCRIPTOR[name].limits[1]:
             yield job.patched("descriptor", 0, with_field(DESCRIPTOR, head, name, value))
+    unused = with_field(DESCRIPTOR, with_field(DESCRIPTOR, head, "notify", 0), "notify_address", 1)
+    yield job.patched("descriptor", 0, unused)
     for number, (base, size) in product((2, REGIONS - 1), ((top - 8, 9), (top - 8, 8), (top, 0))):
         if base <= REGION["base"].limits[1]:
             entry = REGION.pack({"base": base, "size_bytes": size, "reserved": 0})
@@ -160,7 +163,7 @@ def _past_the_edges(maker: ExtremeMaker, task: Task, name: str) -> Iterator[Task
 
     highest, lowest = maker.highest(task, name), -getattr(task, name).bounds(task.counts)[0]
     yield from (highest, moved(highest, 1), moved(task, lowest - 1))
-    wide = maker.widest(task, name, 1)
+    wide = maker.widest(task, name, maker.rng.integers(len(getattr(task, name).strides)), 1)
     limits = encoding_of(maker.config).formats[type(task)][f"{name}_jumps"].limits
     stride = limits[maker.rng.integers(2)]
     strides = tuple(

@@ -19,12 +19,11 @@ from gemmate_hw.spec.isa import Transfer, Wait
 from gemmate_hw.spec.registers import REGISTERS
 
 from .jobs import Job, region_name, uses_dram
-from .rig import Rig
+from .rig import LEAST_CYCLES, Rig
 from .weather import LONGEST_LATENCY_CYCLES, Weather
 
 TIMEOUT_CYCLES = 8000
 """Longer than any weather's silence."""
-_LEAST_JOB_CYCLES = 200_000
 _STALL_FACTOR = 16
 
 
@@ -106,6 +105,9 @@ class Bench:
             counted = [report.counters[f"port{port}_{way}_bytes"] for way in ("read", "write")]
             moved = [bus_bytes * (now - then) for now, then in zip(new[1:], old[1:], strict=True)]
             assert counted == moved, f"port {port} moved {moved} bytes, but counted {counted}"
+        for stage in (stage.name.lower() for stage in Stage):
+            spent = sum(report.counters[f"{stage}_{kind}_cycles"] for kind in ("busy", "stall"))
+            assert spent <= report.cycles, f"{stage} was busy and stalled at once"
         times = [0, *report.mark_cycles, report.cycles, self.rig.report.now - start]
         assert len(report.mark_cycles) == _marks(job), "marks were lost or made up"
         assert times == sorted(times), f"the marks, the job's end and the clock disagree: {times}"
@@ -152,4 +154,4 @@ def _cycle_budget(job: Job) -> int:
         if not isinstance(task, Wait):
             each = task.length if isinstance(task, Transfer) else task.lanes
             work += math.prod(task.counts) * (each + LONGEST_LATENCY_CYCLES * uses_dram(task))
-    return _LEAST_JOB_CYCLES + _STALL_FACTOR * work
+    return LEAST_CYCLES + _STALL_FACTOR * work

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, count, product
 
 import numpy as np
 import pytest
 
-from gemmate.devices.backend import Fault, Timeout
+from gemmate.devices.backend import Fault
 from gemmate.devices.golden_compute import addresses, chunks
 from gemmate_hw.axi.signatures import Response
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Geometry, Stage, memory_port_name
+from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Geometry, Stage, memory_port_name, port_of
 from gemmate_hw.spec.isa import Wait
 from gemmate_hw.spec.registers import JOB_QUEUE_DEPTH, REGISTERS, Cause
 
 from . import bad_streams
 from .bench import Bench, Hardware
-from .errand import errand_job
-from .jobs import Job, region_name, tasks_of, uses_dram
+from .errand import errand, errand_job
+from .jobs import Job, place, region_name, tasks_of, uses_dram
 from .weather import CALM, CHANNELS, Weather
 
 Place = tuple[Stage, int]
@@ -53,8 +55,13 @@ def _jobs(maker: Callable[..., Iterator[Job]], config: Config, *arguments: int) 
     return list(maker(config, np.random.default_rng(0), *arguments))
 
 
-def _end_as_on_golden(hardware: Hardware, jobs: list[Job], causes: set[Cause]) -> None:
-    """Between them, the jobs must show ``causes``. ``NONE`` is a job that ends well."""
+def _end_as_on_golden(
+    hardware: Hardware, jobs: list[Job], causes: set[Cause], *, defined: bool = True
+) -> None:
+    """Between them, the jobs must show ``causes``. ``NONE`` is a job that ends well.
+
+    Such a job must be exact, if its results are ``defined``: it reads only what it has set.
+    """
     seen = set()
     for bench, job in _in_changing_weather(hardware, jobs):
         bench.load(job)
@@ -65,6 +72,8 @@ def _end_as_on_golden(hardware: Hardware, jobs: list[Job], causes: set[Cause]) -
         seen.add(due[0] if due else Cause.NONE)
         if due:
             _recover(bench, job, Fault(*due))
+        elif defined:
+            bench.check_exact(job)
     assert seen == causes
 
 
@@ -86,7 +95,7 @@ def bad_descriptors(hardware: Hardware) -> None:
 
 def edges_of_regions_and_buffers(hardware: Hardware) -> None:
     jobs = _jobs(bad_streams.edges, hardware.config, _EDGE_TASKS)
-    _end_as_on_golden(hardware, jobs, {Cause.NONE, Cause.REGION, Cause.BUFFER})
+    _end_as_on_golden(hardware, jobs, {Cause.NONE, Cause.REGION, Cause.BUFFER}, defined=False)
 
 
 def _users_of_beats(job: Job) -> dict[int, set[Place]]:
@@ -133,7 +142,7 @@ def error_on_each_beat(hardware: Hardware) -> None:
             assert not isinstance(outcome, Fault), f"{where} stopped the job: {outcome}"
             bench.check_exact(job)
             continue
-        due = [(Cause[response.name], *place) for place in users[beat]]
+        due = [(Cause[response.name], *user) for user in users[beat]]
         assert isinstance(outcome, Fault) and outcome.args in due, f"{where} gave: {outcome}"
         _recover(bench, job, outcome)
 
@@ -215,7 +224,7 @@ def silent_ports(hardware: Hardware) -> None:
                 and not bench.fields("irq_status")["done"]
             )
             fault = bench.driver.fault()
-            assert isinstance(fault, Timeout) and fault.ports == (name,) and fault.stage in stages
+            assert (fault.cause, fault.ports) == (Cause.TIMEOUT, (name,)) and fault.stage in stages
             if fault.stage in QUEUES:
                 assert fault.index == bench.read(f"{fault.stage.name.lower()}_retired")
             with pytest.raises(GemmateError, match=f"{name} still does not answer"):
@@ -226,6 +235,68 @@ def silent_ports(hardware: Hardware) -> None:
             timeouts.add((fault.stage, channel))
             _recover(bench, job, fault)
     assert {channel for _, channel in timeouts} == set(CHANNELS)
+
+
+def late_closing_write(hardware: Hardware) -> None:
+    """It is answered in each cycle around the timeout. The interrupt and a fault go together."""
+    limit, causes = _SHORT_TIMEOUT_CYCLES, set()
+    stream = replace(errand(hardware.config), instructions=[])
+    job = next(j for seed in count() if (j := place(stream, np.random.default_rng(seed))).notifies)
+    port = port_of(Stage.STORE, hardware.config.memory_ports)
+    with hardware.bench(CALM) as bench:
+        bench.open_driver(limit)
+        for wait in range(2 * limit - 10, 2 * limit + 10):
+            bench.load(job)
+            bench.rig.silence(port, "b")
+            bench.driver.start(job.descriptor)
+            bench.rig.step(wait)
+            bench.rig.silence(port, "b", False)
+            bench.rig.step(10)
+            causes.add(cause := bench.fields("fault")["cause"])
+            assert bench.fields("irq_status") == {"done": True, "timeout": cause is Cause.TIMEOUT}
+    assert causes == {Cause.NONE, Cause.TIMEOUT}
+
+
+def silence_after_a_fault(hardware: Hardware) -> None:
+    """The first cause is kept, and the port that holds up the job's end is named beside it."""
+    job = errand_job(hardware.config, 0)
+    with hardware.bench(CALM) as bench:
+        bench.open_driver(_SHORT_TIMEOUT_CYCLES)
+        bench.load(job)
+        bench.rig.silence(0, "r")
+        bench.driver.start(job.descriptor)
+        bench.rig.step(20)
+        bench.flag("command", "abort")
+        bench.await_interrupt()
+        fault = bench.driver.fault()
+        assert re.search(r"aborted the job; then .* does not answer \(m_axi_0\)", str(fault))
+        bench.rig.silence(0, "r", False)
+        bench.flag("irq_status", "timeout")
+        bench.await_interrupt()
+        _recover(bench, job, fault)
+
+
+def aborts_with_jobs_waiting(hardware: Hardware) -> None:
+    """Each abort stops one job: the running one, and then the next before it has begun."""
+    job = errand_job(hardware.config, 0)
+    with hardware.bench(CALM) as bench:
+        bench.load(job)
+        for _ in range(3):
+            bench.driver.start(job.descriptor)
+        for ended in (1, 2):
+            bench.flag("command", "abort")
+            if ended == 2:
+                bench.flag("command", "clear")
+            bench.await_interrupt()
+            assert bench.driver.fault().cause is Cause.ABORT and bench.read("jobs_ended") == ended
+            bench.flag("irq_status", "done")
+        assert not any(port.write_beats for port in bench.rig.traffic())
+        bench.flag("command", "clear")
+        bench.await_interrupt()
+        bench.check_exact(job)
+        for _ in range(1 + JOB_QUEUE_DEPTH):
+            bench.driver.start(job.descriptor)
+        bench.run_exactly(errand_job(hardware.config, 1))  # The driver first stops them all.
 
 
 def slow_ports(hardware: Hardware) -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from gemmate.program.checker import check
 from gemmate.program.hazards import Task, accesses
 from gemmate.program.tokens import with_tokens
-from gemmate_hw.spec.bitfields import WORD_BYTES
+from gemmate_hw.spec.bitfields import WORD_BYTES, Field
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import MAX_COUNT, encoding_of
 from gemmate_hw.spec.errors import GemmateError
@@ -20,20 +21,32 @@ from gemmate_hw.spec.isa import REGIONS, Compute, Instruction, Pattern, Source, 
 from stream_random import CONSTANTS, DATA, StreamMaker
 
 from .jobs import Stream, tasks_of, uses_dram
+from .usage import patterns_of
 
-_PUSHES = 3
+_PUSHES = 2
 
 
 def stream_of(config: Config, seed: int, steps: Sequence[int]) -> Stream:
-    """One random task for each step, between those that set the buffers and those that show them.
-
-    A task depends on its step and the seed alone, so leaving out a step changes no other.
+    """One random task for each step. Each depends on its step and the seed alone, so leaving out a
+    step changes no other.
     """
+
+    def tasks(maker: ExtremeMaker) -> Iterator[Task]:
+        for step in steps:
+            maker.rng = np.random.default_rng([seed, step])
+            yield maker.extreme_task()
+
+    return stream_around(config, seed, tasks)
+
+
+def stream_around(
+    config: Config, seed: int, tasks: Callable[[ExtremeMaker], Iterator[Task]]
+) -> Stream:
+    """Some tasks, between those that set every buffer and those that show them in DRAM."""
     maker = ExtremeMaker(config, np.random.default_rng(seed))
     maker.set_buffers()
-    for step in steps:
-        maker.rng = np.random.default_rng([seed, step])
-        maker.tasks.append(task := maker.extreme_task())
+    for task in tasks(maker):
+        maker.tasks.append(task)
         if isinstance(task, Compute) and task.target is not Target.ACC and maker.rng.random() < 0.6:
             [written] = [access for access in accesses(maker.elements, task) if access.writes]
             maker.log(written.start, written.stop)
@@ -50,10 +63,6 @@ def stream_of(config: Config, seed: int, steps: Sequence[int]) -> Stream:
     return Stream(config, instructions, maker.regions(), contents)
 
 
-def patterns_of(task: Task) -> list[str]:
-    return [name for name, value in vars(task).items() if isinstance(value, Pattern)]
-
-
 class ExtremeMaker(StreamMaker):
     def __init__(self, config: Config, rng: np.random.Generator) -> None:
         super().__init__(config, rng)
@@ -61,17 +70,25 @@ class ExtremeMaker(StreamMaker):
         self._hot = {space: rng.random() for space in spaces}
 
     def extreme_task(self) -> Task:
+        """A random task, with any of a few random changes that leave it legal."""
         task, luck = self.task(), self.rng.random()
         name = self._pick(patterns_of(task))
-        if luck < 0.02:
-            task = self._longest(task)
-        elif luck < 0.12:
-            task = self.highest(task, name)
-        elif luck < 0.22:
-            task = self.widest(task, name, self._pick([1, -1]))
-        for _ in range(_PUSHES):
+        loop = self.rng.integers(len(getattr(task, name).strides))
+        changes: list[Callable[[Task], Task]] = []
+        if luck < 0.01 and not uses_dram(task):
+            changes.append(partial(self.longest, loop=loop))
+        elif luck < 0.1:
+            changes.append(partial(self.highest, name=name))
+        elif luck < 0.2:
+            changes.append(partial(self.widest, name=name, loop=loop, sign=self._pick([1, -1])))
+        fields = encoding_of(self.config).formats[type(task)].fields
+        plain = [field for field in fields if field.kind is int and field.name != "counts"]
+        for field in (self._pick(plain) for _ in range(_PUSHES)):
+            at, value = self.rng.integers(field.repeat or 1), self._pick(field.limits)
+            changes.append(partial(self.pushed, field=field, at=at, value=value))
+        for change in changes:
             with suppress(GemmateError):
-                task = pushed if self.is_legal(pushed := self._pushed(task)) else task
+                task = changed if self.is_legal(changed := change(task)) else task
         return task
 
     def is_legal(self, task: Task) -> bool:
@@ -87,9 +104,8 @@ class ExtremeMaker(StreamMaker):
         pattern = getattr(task, name)
         return self._utmost(task, name, lambda more: replace(pattern, base=pattern.base + more))
 
-    def widest(self, task: Task, name: str, sign: int) -> Task:
+    def widest(self, task: Task, name: str, loop: int, sign: int) -> Task:
         """With two points, as far apart in one pattern as they can be, upward or downward."""
-        loop = self.rng.integers(len(getattr(task, name).strides))
         task = _one_loop(task, loop, 2)
 
         def spread(span: int) -> Pattern:
@@ -108,24 +124,19 @@ class ExtremeMaker(StreamMaker):
         utmost = replace(task, **{name: pattern_at(good)})
         return utmost if self.is_legal(utmost) else task
 
-    def _longest(self, task: Task) -> Task:
-        """With the most trips in one loop, where that takes only a few cycles each."""
-        if uses_dram(task):
-            return task
-        task = _one_loop(task, self.rng.integers(len(task.counts)), MAX_COUNT)
-        if not isinstance(task, Compute):
-            return replace(task, length=1)
-        return replace(task, source=Source.IMMEDIATE) if self.is_legal(task) else self.task()
+    def longest(self, task: Task, loop: int) -> Task:
+        """With the most trips in one loop, each of a few cycles. It must not use DRAM."""
+        task = _one_loop(task, loop, MAX_COUNT)
+        changes = {"source": Source.IMMEDIATE} if isinstance(task, Compute) else {"length": 1}
+        return replace(task, **changes)
 
-    def _pushed(self, task: Task) -> Task:
-        """With one value of its encoding at an extreme."""
+    def pushed(self, task: Task, *, field: Field, at: int, value: int) -> Task:
+        """With one value of its encoding replaced."""
         encoding = encoding_of(self.config)
         layout = encoding.formats[type(task)]
         values = layout.unpack(int.from_bytes(encoding.encode([task]), "little"))
-        plain = [field for field in layout.fields if field.kind is int and field.name != "counts"]
-        field, at = self._pick([(f, at) for f in plain for at in range(f.repeat or 1)])
-        extreme, old = self._pick(field.limits), values[field.name]
-        values[field.name] = (*old[:at], extreme, *old[at + 1 :]) if field.repeat else extreme
+        old = values[field.name]
+        values[field.name] = (*old[:at], value, *old[at + 1 :]) if field.repeat else value
         [pushed] = encoding.decode(
             layout.pack(values).to_bytes(layout.words * WORD_BYTES, "little")
         )

@@ -73,6 +73,8 @@ struct Rig {
       ports.emplace_back(port, dram, random).reset();
     }
     CONTROL(arvalid) = CONTROL(awvalid) = CONTROL(wvalid) = 0;
+    top.aclk = 0;
+    top.eval();  // Until then, the outputs are noise.
   }
 
   void settle(int level) {

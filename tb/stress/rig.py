@@ -18,6 +18,7 @@ from gemmate_hw.spec.geometry import CONTROL_PORT, memory_port_name
 from ..axi_rules import describe
 from .weather import CHANNELS, Weather
 
+LEAST_CYCLES = 500_000
 _WHOLE_WORD = (1 << WORD_BYTES) - 1
 
 
@@ -72,8 +73,8 @@ class Rig:
         seed = weather.seed % 2**30 + 1
         self._rig = self._c.rig_open(seed, plusarg.encode(), waves and os.fsencode(waves))
         self.report = self._c.rig_report(self._rig).contents
-        self.deadline = 0
-        """The cycle from which ``pause`` fails."""
+        self.deadline = LEAST_CYCLES
+        """The cycle from which every call fails, so that no wait is endless."""
         self.set_weather(weather)
         self.reset(1)
 
@@ -114,7 +115,6 @@ class Rig:
         self._check()
 
     def pause(self, cycles: int) -> None:
-        assert self.report.now < self.deadline, f"the job has not ended by cycle {self.deadline:,}"
         self._c.rig_run(self._rig, cycles, True)
         self._check()
 
@@ -144,3 +144,4 @@ class Rig:
             buses = [*map(memory_port_name, range(self._ports)), CONTROL_PORT]
             place = f"{buses[report.broken_bus]}, cycle {report.broken_cycle:,}"
             raise AssertionError(f"{place}: {describe(report.broken)}")
+        assert report.now < self.deadline, f"the job has not ended by cycle {self.deadline:,}"

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from . import faults, pressure, races, registers
+from . import extremes, faults, pressure, races, registers
 from .bench import Hardware
 
 DIRECTED_TESTS: list[Callable[[Hardware], None]] = [
     faults.full_job_queue,
     pressure.empty_jobs,
     faults.slow_ports,
+    faults.late_closing_write,
+    faults.silence_after_a_fault,
+    faults.aborts_with_jobs_waiting,
     registers.every_control_address,
     faults.bad_descriptors,
     faults.unmet_tokens,
@@ -21,5 +24,6 @@ DIRECTED_TESTS: list[Callable[[Hardware], None]] = [
     faults.reset_at_each_cycle,
     faults.error_on_each_beat,
     faults.edges_of_regions_and_buffers,
+    extremes.every_extreme,
     races.weakened_streams_stay_exact,
 ]

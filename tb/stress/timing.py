@@ -22,7 +22,7 @@ _ERRAND = {
     "port1_read_bytes": 368,
     "port2_write_bytes": 112,
 }
-_RANDOM_CYCLES = [21294, 16891, 85205, 19654]
+_RANDOM_CYCLES = [20946, 16802, 85223, 19290]
 
 
 def pinned_cycles(hardware: Hardware) -> None:

@@ -24,8 +24,9 @@ class Dispatcher(wiring.Component):
 
     The latency is two cycles, and a full queue stalls the stream. It stops, and holds ``fault``, at
     an unknown opcode, an opcode or a buffer of another queue, a field with an illegal value, an
-    instruction cut short, or a token that does not point backwards. So a stream that passes cannot
-    deadlock, and a bad instruction never reaches its queue whole. ``done``: all words have left.
+    instruction cut short, one more than a token can count, or a token that does not point
+    backwards. So a stream that passes cannot deadlock, and a bad instruction never reaches its
+    queue whole. ``done``: all words have left.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:
@@ -75,6 +76,8 @@ class Dispatcher(wiring.Component):
         s1_token = decoded(is_header & is_token, "s1_token")
         s1_task = decoded(is_header & ~is_token, "s1_task")
         s1_earlier = decoded(Array(self.dispatched)[header.other], "s1_earlier")
+        spent = Array(count.all() for count in self.dispatched)[header.queue]
+        s1_spent = decoded(spent, "s1_spent")
         s1_queue = register(m, header.queue, "s1_queue", enable=fires(self.i) & is_header)
         s1_opcode = register(m, header.opcode, "s1_opcode", enable=fires(self.i) & is_header)
 
@@ -85,7 +88,7 @@ class Dispatcher(wiring.Component):
         s2_ends = register(m, s1_ends, "s2_ends", enable=moves)
         s2_queue = register(m, s1_queue, "s2_queue", enable=moves)
         s2_bad = Signal()
-        misfit = s1_task & self._foreign_buffer(s1_word.data)
+        misfit = s1_task & (s1_spent | self._foreign_buffer(s1_word.data))
         misfit |= self._bad_field(s1_opcode, left, Cat(s2_word.data, s1_word.data))
         with m.If(moves):
             m.d.sync += s2_bad.eq(s1_illegal | misfit | unmet)

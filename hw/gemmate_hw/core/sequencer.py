@@ -65,8 +65,8 @@ class Sequencer(wiring.Component):
     This is the only place where compute waits. A reduction's last step is held until the slices
     of the one before have left, and for the hazard cycles of ``spec.timing`` where they apply.
     ``result`` is valid with a step that has ``finish``. Two cycles after a step that leaves a
-    buffer, ``fault`` holds for good. The steps go on, so the core must be halted before that one's
-    result is written.
+    buffer, ``fault`` holds for good. The steps go on, so the ports must be halted before a store
+    can carry that one's result out.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:

@@ -60,7 +60,8 @@ STATUS = Format(
 COMMAND = Format(
     (
         Field("abort", 1, "Stop the oldest job that has work left, once its open bursts end", bool),
-        Field("clear", 1, "Clear the fault, and `refused`", bool),
+        Field("clear", 1, "Clear the fault", bool),
+        Field("clear_refused", 1, "Clear `status.refused`", bool),
     )
 )
 IRQ = Format(

@@ -28,26 +28,21 @@ class Execution:
 
 
 class Fault(GemmateError):
-    """A job stopped. ``index`` counts instructions in that stage's queue (fetch: the stream)."""
+    """A job stopped. ``index`` counts instructions in that stage's queue (fetch: the stream).
 
-    def __init__(self, cause: Cause, stage: Stage, index: int) -> None:
+    ``ports`` names the memory ports that have timed out, be that the cause or not.
+    """
+
+    def __init__(self, cause: Cause, stage: Stage, index: int, ports: Sequence[str] = ()) -> None:
         super().__init__(cause, stage, index)
-        self.cause, self.stage, self.index = cause, stage, index
+        self.cause, self.stage, self.index, self.ports = cause, stage, index, tuple(ports)
 
     def __str__(self) -> str:
         place = f"{self.stage.name.lower()} instruction {self.index}"
-        return f"the job stopped at {place}: {CAUSES[self.cause]}"
-
-
-class Timeout(Fault):
-    """A job stopped because ``ports``, by name, do not answer."""
-
-    def __init__(self, stage: Stage, index: int, ports: Sequence[str]) -> None:
-        super().__init__(Cause.TIMEOUT, stage, index)
-        self.ports = tuple(ports)
-
-    def __str__(self) -> str:
-        return f"{super().__str__()} ({' and '.join(self.ports)})"
+        text = f"the job stopped at {place}: {CAUSES[self.cause]}"
+        if self.ports and self.cause is not Cause.TIMEOUT:
+            text += f"; then {CAUSES[Cause.TIMEOUT]}"
+        return f"{text} ({' and '.join(self.ports)})" if self.ports else text
 
 
 class Hang(GemmateError):

@@ -24,7 +24,7 @@ from gemmate_hw.spec.registers import (
     Cause,
 )
 
-from .backend import Fault, Hang, Timeout
+from .backend import Fault, Hang
 
 _WRAP = 1 << WORD_BITS
 _POLL_CYCLES = 8192
@@ -128,27 +128,31 @@ class Driver:
 
     def fault(self) -> Fault:
         """The fault that has not been cleared."""
-        fault, index = self._fields("fault"), self._read("fault_index")
-        if fault["cause"] is not Cause.TIMEOUT:
-            return Fault(**fault, index=index)
-        first = memory_port_name(port_of(fault["stage"], self._memory_ports))
-        return Timeout(fault["stage"], index, sorted({first, *self._silent_ports()}))
+        fault, ports = self._fields("fault"), set(self._silent_ports())
+        if fault["cause"] is Cause.TIMEOUT:  # Its port may have answered since.
+            ports.add(memory_port_name(port_of(fault["stage"], self._memory_ports)))
+        return Fault(**fault, index=self._read("fault_index"), ports=sorted(ports))
 
     def _stop(self) -> bool:
-        """Abort any job and clear any fault. False if the memory leaves a burst open."""
-        for _ in range(0, self._patience_cycles, _POLL_CYCLES):
-            self._set("irq_status", *_EVENTS)
-            status = self._fields("status")
-            if status["fault"] or status["refused"]:
-                self._set("command", "clear")
-            elif status["busy"]:
-                self._set("command", "abort")
-                self._port.pause(_POLL_CYCLES)
-                if status["silent"] and self._silent_ports():
-                    break
-            else:
+        """Abort every job and clear every fault. False if the memory leaves a burst open."""
+        for _ in range(JOB_QUEUE_DEPTH + 3):  # The waiting jobs, the running one, a fault, nothing.
+            if not any(self._fields("status").values()):
                 self._set("irq_status", *_EVENTS)
                 return True
+            self._set("command", "abort", "clear", "clear_refused")
+            if not self._await_stop():
+                break
+        return False
+
+    def _await_stop(self) -> bool:
+        for polls in range(1 + self._patience_cycles // _POLL_CYCLES):
+            self._set("irq_status", *_EVENTS)
+            status = self._fields("status")
+            if status["fault"] or not status["busy"]:
+                return True
+            if polls and status["silent"]:
+                break
+            self._port.pause(_POLL_CYCLES)
         return False
 
     def _silent_ports(self) -> list[str]:
@@ -183,9 +187,7 @@ class Driver:
             retired = max(retired, retired_now)
             quiet_cycles = 0 if moved else quiet_cycles + pause_cycles
             if quiet_cycles >= patience_cycles:
-                raise Hang(
-                    f"nothing has moved for {quiet_cycles:,} cycles, yet no port waits for memory"
-                )
+                raise Hang(f"nothing has moved for {quiet_cycles:,} cycles")
             on_poll(retired)
 
     def _drain_marks(self) -> list[int]:

@@ -12,7 +12,7 @@ from gemmate.program.program import Program
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.bitfields import WORD_BYTES, Format
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.encoding import HEADER, compute_limits, encoding_of
+from gemmate_hw.spec.encoding import HEADER, MAX_INSTRUCTIONS, compute_limits, encoding_of
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import QUEUES, Buffer, Geometry, Stage
 from gemmate_hw.spec.isa import REGIONS, Compute, Instruction, Opcode, Transfer, Wait
@@ -185,6 +185,8 @@ def _decode(config: Config, code: bytes) -> list[Instruction]:
                     raise Fault(Cause.ILLEGAL, Stage.FETCH, len(instructions))
         if not isinstance(instruction, Wait):
             queued[instruction.queue] += 1
+            if queued[instruction.queue] > MAX_INSTRUCTIONS:
+                raise Fault(Cause.ILLEGAL, Stage.FETCH, len(instructions))
         elif instruction.core or instruction.count > queued[instruction.other]:
             raise Fault(Cause.TOKEN, Stage.FETCH, len(instructions))
         instructions.append(instruction)

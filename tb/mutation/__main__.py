@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -11,43 +10,19 @@ from pathlib import Path
 
 import click
 
-from configs import TINY
 from gemmate.cli.display import print_table
-from gemmate.tools.cache import digest
-from gemmate.tools.verilog import verilog_file
 from gemmate_hw.spec.errors import GemmateError
 
 from .. import ROOT
 from .draw import draw
 from .equivalent import EQUIVALENT
 from .hunt import Hunt
+from .ledger import Ledger
 
 LEAST_CAUGHT_SHARE = 0.95
 
 
-class _Ledger:
-    """The verdicts so far on this hardware. A survivor is tried again once a test has changed."""
-
-    def __init__(self, folder: Path, *, rig_only: bool) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / f"{digest(verilog_file(TINY).read_bytes())}.jsonl"
-        tests = [p for p in sorted(ROOT.glob("tb/**/*.*")) if p.suffix in (".py", ".h", ".cpp")]
-        tests = [path for path in tests if path.parent.name not in ("mutation", "coverage")]
-        self._tests = digest(rig_only, [path.read_bytes() for path in tests])
-        self._path.touch()
-        # The last line is empty, or was cut short.
-        rows = map(json.loads, self._path.read_text(encoding="utf-8").split("\n")[:-1])
-        self.verdicts: dict[str, str | None] = {
-            name: catcher for name, catcher, tests in rows if catcher or tests == self._tests
-        }
-
-    def add(self, name: str, catcher: str | None) -> None:
-        self.verdicts[name] = catcher
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps([name, catcher, self._tests]) + "\n")
-
-
-def _hunt(hunt: Hunt, ledger: _Ledger, *, rig_only: bool) -> None:
+def _hunt(hunt: Hunt, ledger: Ledger, *, rig_only: bool) -> None:
     """An equivalent mutant still meets the rig, in case the claim is wrong."""
     due = {n: m for n, m in enumerate(hunt.draw.mutants, 1) if m.name not in ledger.verdicts}
     if not due:
@@ -102,7 +77,7 @@ def _report(hunt: Hunt, verdicts: dict[str, str | None]) -> bool:
 def main(seed: int, count: int, rig_only: bool, out: Path) -> None:
     """Put single faults into `tiny`, and count those that the tests catch."""
     try:
-        hunt, ledger = Hunt(draw(seed, count)), _Ledger(out, rig_only=rig_only)
+        hunt, ledger = Hunt(draw(seed, count)), Ledger(out, rig_only=rig_only)
         _hunt(hunt, ledger, rig_only=rig_only)
     except (GemmateError, OSError, RuntimeError) as error:
         raise click.ClickException(str(error)) from None

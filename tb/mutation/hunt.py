@@ -44,6 +44,9 @@ class Hunt:
         tests = self._rig_tests(number) if rig_only else self._all_tests(number)
         return next(filter(None, (test() for test in tests)), None)
 
+    def hardware(self, number: int) -> Hardware:
+        return Hardware(TINY, rig_library(TINY, sources=self._top), f"+mutant={number}")
+
     def prepare(self) -> None:
         """Build the rig, and make sure that its tests pass with no mutant. They keep their jobs."""
         if failed := self.catcher(UNMUTATED, rig_only=True):
@@ -65,7 +68,7 @@ class Hunt:
         return watched_sources(TINY, self.draw.folder / TOP_FILE)
 
     def _rig_tests(self, number: int) -> Iterator[Callable[[], str | None]]:
-        hardware = Hardware(TINY, rig_library(TINY, sources=self._top), f"+mutant={number}")
+        hardware = self.hardware(number)
 
         def run(test: Callable[[Hardware], None]) -> str | None:
             try:

@@ -67,10 +67,10 @@ def _tasks(maker: ExtremeMaker) -> Iterator[Task]:
 
 
 @cache
-def _job(config: Config) -> Job:
+def extreme_job(config: Config) -> Job:
     return place(stream_around(config, 0, _tasks), np.random.default_rng(0))
 
 
 def every_extreme(hardware: Hardware) -> None:
     with hardware.bench(Weather(1)) as bench:
-        bench.run_exactly(_job(hardware.config))
+        bench.run_exactly(extreme_job(hardware.config))

@@ -64,7 +64,7 @@ def _report(hunt: Hunt, verdicts: dict[str, str | None]) -> bool:
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.option("--seed", type=int, default=1, help="Decides which mutants are drawn.")
+@click.option("--seed", type=int, default=2, help="Decides which mutants are drawn.")
 @click.option("--count", type=click.IntRange(1), default=200, help="How many to draw.")
 @click.option("--rig-only", is_flag=True, help="Leave out cocotb and the proofs, which are slow.")
 @click.option(

@@ -98,6 +98,11 @@ def unmet_tokens(config: Config, rng: np.random.Generator) -> Iterator[Job]:
             token = Wait(queue=queue, other=other, count=count, core=core)
             instructions = [*stream.instructions[:at], token, *stream.instructions[at:]]
             yield place(replace(stream, instructions=instructions), rng)
+    serial: list[Instruction] = []  # Each instruction waits for all before it in its own queue.
+    for instruction in stream.instructions:
+        queue = instruction.queue
+        serial += [Wait(queue=queue, other=queue, count=tasks_of(queue, serial)), instruction]
+    yield place(replace(stream, instructions=serial), rng)
 
 
 def bad_descriptors(config: Config, rng: np.random.Generator) -> Iterator[Job]:

@@ -18,6 +18,7 @@ from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.isa import Transfer, Wait
 from gemmate_hw.spec.registers import REGISTERS
 
+from .errand import errand_job
 from .jobs import Job, region_name, uses_dram
 from .rig import LEAST_CYCLES, Rig
 from .weather import LONGEST_LATENCY_CYCLES, Weather
@@ -126,8 +127,11 @@ class Bench:
             )
         self._hardware.witness(job, None)
 
-    def check_stopped(self, job: Job, fault: Fault) -> None:
-        """After a fault: no closing write, and none outside the regions that the job stores to."""
+    def recover(self, job: Job, fault: Fault) -> None:
+        """After a fault: no closing write, and none outside the regions that the job stores to.
+
+        Then another job must be exact.
+        """
         self._check_ended()
         changed = self.dram != job.dram
         for task in filter(uses_dram, job.stream.instructions):
@@ -137,6 +141,7 @@ class Bench:
             f"after '{fault}', {job.locate(int(changed.argmax()))} has changed"
         )
         self._hardware.witness(job, fault)
+        self.run_exactly(errand_job(job.stream.config, 1))
 
     def _check_ended(self) -> None:
         report = self.rig.report

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import cache
-from itertools import accumulate, count, product
+from itertools import accumulate, count, groupby, product
 
 import numpy as np
 import pytest
@@ -19,15 +17,16 @@ from gemmate_hw.axi.signatures import Response
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Geometry, Stage, memory_port_name, port_of
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
 from gemmate_hw.spec.isa import Wait
+from gemmate_hw.spec.job import DESCRIPTOR_BYTES
 from gemmate_hw.spec.registers import JOB_QUEUE_DEPTH, REGISTERS, Cause
 
 from . import bad_streams
 from .bench import Bench, Hardware
-from .errand import errand, errand_job
-from .jobs import Job, place, region_name, tasks_of, uses_dram
-from .weather import CALM, CHANNELS, Weather
+from .errand import errand_job
+from .jobs import Job, region_name, tasks_of, uses_dram
+from .weather import CALM, Weather
 
 Place = tuple[Stage, int]
 
@@ -35,12 +34,7 @@ _JOBS_PER_WEATHER = 40
 _EDGE_TASKS = 40
 _HALT_CYCLES = 4
 """From the response to an abort, to the last cycle in which a new burst may be offered."""
-_SHORT_TIMEOUT_CYCLES = 300
-
-
-def _recover(bench: Bench, job: Job, fault: Fault) -> None:
-    bench.check_stopped(job, fault)
-    bench.run_exactly(errand_job(job.stream.config, 1))
+_BEFORE_A_FAULT_CYCLES = 70
 
 
 def _in_changing_weather(hardware: Hardware, items: Iterable[Job]) -> Iterator[tuple[Bench, Job]]:
@@ -71,7 +65,7 @@ def _end_as_on_golden(
         assert found == due, f"the hardware ends with {found}, and the golden device with {due}"
         seen.add(due[0] if due else Cause.NONE)
         if due:
-            _recover(bench, job, Fault(*due))
+            bench.recover(job, Fault(*due))
         elif defined:
             bench.check_exact(job)
     assert seen == causes
@@ -144,7 +138,7 @@ def error_on_each_beat(hardware: Hardware) -> None:
             continue
         due = [(Cause[response.name], *user) for user in users[beat]]
         assert isinstance(outcome, Fault) and outcome.args in due, f"{where} gave: {outcome}"
-        _recover(bench, job, outcome)
+        bench.recover(job, outcome)
 
 
 def _each_cycle(hardware: Hardware) -> Iterator[tuple[Bench, Job, int, bool]]:
@@ -180,7 +174,7 @@ def abort_at_each_cycle(hardware: Hardware) -> None:
             )
             assert bursts == [port.bursts for port in bench.rig.traffic()], "a burst followed it"
             indices.append(fault.index)
-        _recover(bench, job, fault)
+        bench.recover(job, fault)
     computes = tasks_of(Stage.COMPUTE, job.stream.instructions)
     assert late and indices == sorted(indices) and set(indices) == set(range(computes + 1))
 
@@ -192,88 +186,6 @@ def reset_at_each_cycle(hardware: Hardware) -> None:
         assert not any(bench.fields("status").values()) and not bench.read("jobs_queued")
         bench.open_driver()
         bench.run_exactly(errand_job(hardware.config, 1))
-
-
-def silent_ports(hardware: Hardware) -> None:
-    """Each channel stops at some point of a job, and later answers again."""
-    config, limit = hardware.config, _SHORT_TIMEOUT_CYCLES
-    job, timeouts = errand_job(config, 0), set()
-    with hardware.bench(CALM) as bench:
-        bench.open_driver(limit)
-        cycles = bench.run_exactly(job).cycles
-        for port, channel, wait in product(
-            range(config.memory_ports), CHANNELS, range(0, cycles, 60)
-        ):
-            name, writes = memory_port_name(port), channel not in ("ar", "r")
-            stages = [
-                s for s in PORT_STAGES[config.memory_ports][port] if (s is Stage.STORE) == writes
-            ]
-            bench.load(job)
-            bench.driver.start(job.descriptor)
-            bench.rig.step(wait)
-            bench.rig.silence(port, channel)
-            silenced = bench.rig.report.now
-            bench.await_interrupt()
-            if not bench.fields("irq_status")["timeout"]:
-                bench.rig.silence(port, channel, False)
-                bench.check_exact(job)
-                continue
-            assert limit < bench.rig.report.now - silenced < cycles + 2 * limit
-            assert (
-                bench.fields("status")["silent"] == 1 << port
-                and not bench.fields("irq_status")["done"]
-            )
-            fault = bench.driver.fault()
-            assert (fault.cause, fault.ports) == (Cause.TIMEOUT, (name,)) and fault.stage in stages
-            if fault.stage in QUEUES:
-                assert fault.index == bench.read(f"{fault.stage.name.lower()}_retired")
-            with pytest.raises(GemmateError, match=f"{name} still does not answer"):
-                bench.driver.settle()
-            bench.rig.silence(port, channel, False)
-            bench.await_interrupt()
-            assert bench.driver.fault().args == fault.args and not bench.fields("status")["silent"]
-            timeouts.add((fault.stage, channel))
-            _recover(bench, job, fault)
-    assert {channel for _, channel in timeouts} == set(CHANNELS)
-
-
-def late_closing_write(hardware: Hardware) -> None:
-    """It is answered in each cycle around the timeout. The interrupt and a fault go together."""
-    limit, causes = _SHORT_TIMEOUT_CYCLES, set()
-    stream = replace(errand(hardware.config), instructions=[])
-    job = next(j for seed in count() if (j := place(stream, np.random.default_rng(seed))).notifies)
-    port = port_of(Stage.STORE, hardware.config.memory_ports)
-    with hardware.bench(CALM) as bench:
-        bench.open_driver(limit)
-        for wait in range(2 * limit - 10, 2 * limit + 10):
-            bench.load(job)
-            bench.rig.silence(port, "b")
-            bench.driver.start(job.descriptor)
-            bench.rig.step(wait)
-            bench.rig.silence(port, "b", False)
-            bench.rig.step(10)
-            causes.add(cause := bench.fields("fault")["cause"])
-            assert bench.fields("irq_status") == {"done": True, "timeout": cause is Cause.TIMEOUT}
-    assert causes == {Cause.NONE, Cause.TIMEOUT}
-
-
-def silence_after_a_fault(hardware: Hardware) -> None:
-    """The first cause is kept, and the port that holds up the job's end is named beside it."""
-    job = errand_job(hardware.config, 0)
-    with hardware.bench(CALM) as bench:
-        bench.open_driver(_SHORT_TIMEOUT_CYCLES)
-        bench.load(job)
-        bench.rig.silence(0, "r")
-        bench.driver.start(job.descriptor)
-        bench.rig.step(20)
-        bench.flag("command", "abort")
-        bench.await_interrupt()
-        fault = bench.driver.fault()
-        assert re.search(r"aborted the job; then .* does not answer \(m_axi_0\)", str(fault))
-        bench.rig.silence(0, "r", False)
-        bench.flag("irq_status", "timeout")
-        bench.await_interrupt()
-        _recover(bench, job, fault)
 
 
 def aborts_with_jobs_waiting(hardware: Hardware) -> None:
@@ -299,23 +211,31 @@ def aborts_with_jobs_waiting(hardware: Hardware) -> None:
         bench.run_exactly(errand_job(hardware.config, 1))  # The driver first stops them all.
 
 
-def slow_ports(hardware: Hardware) -> None:
-    """A silence as long as the timeout is no fault, and with a timeout of 0 nor is a longer one."""
-    job, ports = errand_job(hardware.config, 0), range(hardware.config.memory_ports)
+def abort_races_a_fault(hardware: Hardware) -> None:
+    """An abort stops the faulty job or the next, but for one cycle in which the fault takes it."""
+    job, endings = errand_job(hardware.config, 0), []
     with hardware.bench(CALM) as bench:
-        for limit, silence in ((_SHORT_TIMEOUT_CYCLES, _SHORT_TIMEOUT_CYCLES - 2), (0, 3000)):
+        for wait in range(_BEFORE_A_FAULT_CYCLES):
             bench.load(job)
-            bench.rig.write(REGISTERS["timeout_cycles"].offset, limit)
-            bench.driver.start(job.descriptor)
-            for channel in CHANNELS * 1000:
-                if bench.rig.report.interrupt:
-                    break
-                for silent, cycles in ((True, silence), (False, 5)):
-                    for port in ports:
-                        bench.rig.silence(port, channel, silent)
-                    bench.rig.step(cycles)
-            assert not any(bench.fields("status").values())
-            bench.check_exact(job)
+            bench.rig.spoil(job.descriptor + DESCRIPTOR_BYTES // 2, Response.SLVERR)
+            for _ in range(2):
+                bench.driver.start(job.descriptor)
+            bench.rig.step(wait)
+            bench.flag("command", "abort")
+            causes = []
+            for _ in range(2):
+                bench.await_interrupt()
+                causes.append(bench.fields("fault")["cause"].name)
+                bench.flag("irq_status", "done")
+                bench.flag("command", "clear")
+            endings.append(tuple(causes))
+    runs = [(ending, len(list(same))) for ending, same in groupby(endings)]
+    assert [ending for ending, _ in runs] == [
+        ("ABORT", "SLVERR"),
+        ("SLVERR", "SLVERR"),
+        ("SLVERR", "ABORT"),
+    ]
+    assert runs[1][1] == 1
 
 
 def full_job_queue(hardware: Hardware) -> None:

@@ -15,10 +15,9 @@ from gemmate.cli.display import print_table, spinner
 from gemmate.flows.measures import utilization
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError, printable
-from gemmate_hw.spec.presets import DEFAULT_PRESET
 from streams import STREAMS
 
-from . import ROOT
+from .options import command, config_option, out_option
 from .pair_design import PAIR
 from .run import (
     BLOCK_BENCHES,
@@ -40,18 +39,12 @@ class _Seed(click.IntRange):
     name = "integer"  # Or a word would be "not a valid integer range".
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.option("--config", "source", default=DEFAULT_PRESET, help="A preset, or a TOML file.")
+@command
+@config_option
 @click.option("--test", "name", default=_BENCHES[0], help="A workload, a bench or a stream.")
 @click.option("--seed", type=_Seed(0), default=DEFAULT_SEED, help="Seeds data and back-pressure.")
 @click.option("--waves", is_flag=True, help="Write a waveform file.")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=ROOT / "build" / "sim",
-    show_default="build/sim",
-    help="The folder for logs and waves.",
-)
+@out_option("sim", "The folder for logs and waves.")
 def main(source: str, name: str, seed: int, waves: bool, out: Path) -> None:
     """Run the accelerator, or one of its blocks, under cocotb."""
     try:

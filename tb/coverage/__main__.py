@@ -19,9 +19,8 @@ from gemmate.devices.backend import Fault
 from gemmate.tools.programs import VERILATOR, Installation, require
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.presets import DEFAULT_PRESET
 
-from .. import ROOT
+from ..options import command, config_option, out_option
 from ..stress.bench import Hardware
 from ..stress.build import rig_library
 from ..stress.cases import for_random_cases
@@ -111,15 +110,9 @@ def _report_lines(lines: dict[int, bool], export: Path) -> bool:
     return share >= LEAST_LINE_SHARE and all(reasons.values())
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.option("--config", "source", default=DEFAULT_PRESET, help="A preset, or a TOML file.")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=ROOT / "build" / "coverage",
-    show_default="build/coverage",
-    help="The folder for the counts and the annotated Verilog.",
-)
+@command
+@config_option
+@out_option("coverage", "The folder for the counts and the annotated Verilog.")
 def main(source: str, out: Path) -> None:
     """Fail unless every bin is hit, and every line is hit or explained."""
     try:

@@ -13,7 +13,7 @@ import click
 from gemmate.cli.display import print_table
 from gemmate_hw.spec.errors import GemmateError
 
-from .. import ROOT
+from ..options import command, out_option
 from .draw import draw
 from .equivalent import EQUIVALENT
 from .hunt import Hunt
@@ -63,17 +63,11 @@ def _report(hunt: Hunt, verdicts: dict[str, str | None]) -> bool:
     return share >= LEAST_CAUGHT_SHARE and not refuted
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@command
 @click.option("--seed", type=int, default=2, help="Decides which mutants are drawn.")
 @click.option("--count", type=click.IntRange(1), default=200, help="How many to draw.")
 @click.option("--rig-only", is_flag=True, help="Leave out cocotb and the proofs, which are slow.")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=ROOT / "build" / "mutate",
-    show_default="build/mutate",
-    help="The folder for the verdicts. A run resumes from those that it finds.",
-)
+@out_option("mutate", "The folder for the verdicts. A run resumes from those that it finds.")
 def main(seed: int, count: int, rig_only: bool, out: Path) -> None:
     """Put single faults into `tiny`, and count those that the tests catch."""
     try:

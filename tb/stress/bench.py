@@ -104,7 +104,7 @@ class Bench:
         bus_bytes = Geometry(job.stream.config).bus_bytes
         for port, (old, new) in enumerate(zip(before, self.rig.traffic(), strict=True)):
             counted = [report.counters[f"port{port}_{way}_bytes"] for way in ("read", "write")]
-            moved = [bus_bytes * (now - then) for now, then in zip(new[1:], old[1:], strict=True)]
+            moved = [bus_bytes * (end - first) for end, first in zip(new[1:], old[1:], strict=True)]
             assert counted == moved, f"port {port} moved {moved} bytes, but counted {counted}"
         for stage in (stage.name.lower() for stage in Stage):
             spent = sum(report.counters[f"{stage}_{kind}_cycles"] for kind in ("busy", "stall"))

@@ -11,6 +11,7 @@ from gemmate.tools.cache import digest
 from gemmate_hw.spec.errors import GemmateError
 
 from .. import ROOT
+from ..options import command, out_option
 from .bench import Hardware
 from .build import rig_library
 from .cases import Case
@@ -31,14 +32,9 @@ def record(case: Case, parent: Path = FOLDER) -> tuple[Path, str | None]:
     return folder, None
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@command
 @click.argument("text", metavar="CASE")
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=FOLDER,
-    show_default="build/regress",
-)
+@out_option("regress", "The folder for the waves.")
 def main(text: str, out: Path) -> None:
     """Replay CASE, the JSON that a failed random test printed."""
     try:

@@ -16,10 +16,10 @@ from gemmate.devices.driver import Driver, JobReport, unseen_bytes
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.isa import Transfer, Wait
-from gemmate_hw.spec.registers import REGISTERS
+from gemmate_hw.spec.registers import REGISTERS, Cause
 
 from .errand import errand_job
-from .jobs import Job, region_name, uses_dram
+from .jobs import Job, region_name, tasks_of, uses_dram
 from .rig import LEAST_CYCLES, Rig
 from .weather import LONGEST_LATENCY_CYCLES, Weather
 
@@ -134,6 +134,9 @@ class Bench:
         """
         self._check_ended()
         changed = self.dram != job.dram
+        stores = tasks_of(Stage.STORE, job.stream.instructions)
+        if fault.args == (Cause.TIMEOUT, Stage.STORE, stores):  # The closing write itself was late.
+            job.part("notify", changed)[:] = False
         for task in filter(uses_dram, job.stream.instructions):
             if task.queue is Stage.STORE and task.region < len(job.stream.regions):
                 job.part(region_name(task.region), changed)[:] = False

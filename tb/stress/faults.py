@@ -19,7 +19,7 @@ from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
 from gemmate_hw.spec.isa import Wait
-from gemmate_hw.spec.job import DESCRIPTOR_BYTES
+from gemmate_hw.spec.job import JOB_ALIGN_BYTES
 from gemmate_hw.spec.registers import JOB_QUEUE_DEPTH, REGISTERS, Cause
 
 from . import bad_streams
@@ -217,7 +217,7 @@ def abort_races_a_fault(hardware: Hardware) -> None:
     with hardware.bench(CALM) as bench:
         for wait in range(_BEFORE_A_FAULT_CYCLES):
             bench.load(job)
-            bench.rig.spoil(job.descriptor + DESCRIPTOR_BYTES // 2, Response.SLVERR)
+            bench.rig.spoil(job.descriptor + 2 * JOB_ALIGN_BYTES, Response.SLVERR)
             for _ in range(2):
                 bench.driver.start(job.descriptor)
             bench.rig.step(wait)

@@ -22,6 +22,7 @@ from .cache import cache_folder
 from .disk import DiskFull, blaming_full_disk, scratch_folder
 
 _MAX_REASON_CHARACTERS = 300
+_SIGNAL_POLL_SECONDS = 0.2
 _NO_ROOM = "No space left|Disk quota|File too large"
 _CAUSES = (_NO_ROOM, r"\berror\b|No such file|: (command )?not found")
 """What explains a failure in a tool's output, the most telling first."""
@@ -95,7 +96,7 @@ class Installation:
             start_new_session=True,
         ) as process:
             try:
-                output, _ = process.communicate()
+                output = _output_of(process)
             except BaseException:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -139,6 +140,13 @@ def require_nextpnr() -> Installation:
     ):
         raise GemmateError(f"nextpnr is not installed; run `pip install {_NEXTPNR}`")
     return Installation(Path(found), metadata.version(_NEXTPNR))
+
+
+def _output_of(process: subprocess.Popen[str]) -> str:
+    """Wait in short spells. One long read would put off a signal that did not interrupt it."""
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=_SIGNAL_POLL_SECONDS)[0]
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from gemmate.graph.ports import INT8_MAX, INT8_MIN, Port
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
 
-from .measures import utilization
+from ..measures import utilization
 
 _SPEED_RUNS = 5
 _INPUT_ZERO_POINT = -14

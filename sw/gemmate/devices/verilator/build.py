@@ -15,6 +15,7 @@ from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.geometry import Geometry
 from gemmate_hw.spec.memory import LINE_BYTES, PORT_BURSTS
 
+from .probes import public_signals
 from .tracing import trace_flags
 from .training import record_profile
 
@@ -24,6 +25,7 @@ SIGN_HEADER = Path(__file__).with_name("sign_extension.h")
 MEMORY_DEFINES = (f"-DLINE_BYTES={LINE_BYTES}", f"-DPORT_BURSTS={PORT_BURSTS}")
 
 _LIBRARY_NAME = "harness.so"
+_PROBES_NAME = "probes.vlt"
 _MAX_JOBS = 8  # Each compiler can take a few hundred MiB.
 
 # The model is straight-line code, too long for the processor's instruction cache. With a profile,
@@ -48,6 +50,7 @@ def harness_library(config: Config, *, trace: bool = False) -> Path:
     )
     levels = [_RECORDING, _GUIDED] if guided else [_PLAIN]
     tracing = trace_flags(verilator) if trace else []
+    probes = public_signals(config)
     passes = {level: _flags(config, verilator, level) + tracing for level in levels}
 
     def build(folder: Path) -> None:
@@ -55,7 +58,8 @@ def harness_library(config: Config, *, trace: bool = False) -> Path:
         with scratch_folder() as scratch:
             for source in sources:
                 shutil.copy(source, scratch)
-            names = [source.name for source in sources if source.suffix != ".h"]
+            (scratch / _PROBES_NAME).write_text(probes, encoding="utf-8")
+            names = [_PROBES_NAME, *(source.name for source in sources if source.suffix != ".h")]
             for level, flags in passes.items():
                 verilator.run([*flags, "--build-jobs", str(jobs), *names], folder=scratch)
                 if level == _RECORDING:
@@ -63,7 +67,7 @@ def harness_library(config: Config, *, trace: bool = False) -> Path:
             shutil.copy(scratch / _LIBRARY_NAME, folder)
 
     texts = [source.read_bytes() for source in sources]
-    key = digest(texts, passes, verilator.version, _cpu())
+    key = digest(texts, probes, passes, verilator.version, _cpu())
     return ensure(cache_folder() / "harness" / key, build) / _LIBRARY_NAME
 
 

@@ -2,14 +2,17 @@
 //
 // No output of the accelerator depends combinationally on an input. So a cycle is: read the
 // outputs, decide the inputs, and clock. The build defines MEMORY_PORTS, BUS_BYTES, RESET_PIN and
-// RESET_LEVEL. A model that was built to trace can also write its signals to a file.
+// RESET_LEVEL. Any model can log the changes of the few signals that its build made public. One
+// that was built to trace can also write all its signals to a file.
 
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "Vtop.h"
 #include "reference_memory.h"
 #include "verilated.h"
+#include "verilated_syms.h"
 #if VM_TRACE
 #include "verilated_fst_c.h"
 #endif
@@ -63,11 +66,30 @@ struct Context : VerilatedContext {
   }
 };
 
+struct Change {
+  uint64_t cycle, value;
+};
+
+// Logs a signal of at most 32 bits: its first value, and then each new one.
+struct Probe {
+  const void* data;
+  VerilatedVarType type;
+  std::vector<Change> changes;
+
+  void sample(uint64_t now) {
+    const uint32_t value = type == VLVT_UINT8    ? *static_cast<const uint8_t*>(data)
+                           : type == VLVT_UINT16 ? *static_cast<const uint16_t*>(data)
+                                                 : *static_cast<const uint32_t*>(data);
+    if (changes.empty() || changes.back().value != value) changes.push_back({now, value});
+  }
+};
+
 struct Harness {
   Context context;
   Vtop top{&context, ""};  // With no name, it adds no scope to the waves.
   gemmate::ReferenceMemory<MEMORY_PORTS, BUS_BYTES> memory;
   uint64_t now = 0;  // Cycles since reset.
+  std::vector<Probe> probes;
 
   explicit Harness(const gemmate::Timing& timing) : memory(timing) {
     top.RESET_PIN = RESET_LEVEL;
@@ -107,6 +129,7 @@ struct Harness {
     PORTS(MEMORY_PORTS, SAMPLE)
     memory.cycle();
     PORTS(MEMORY_PORTS, DRIVE)
+    for (Probe& probe : probes) probe.sample(now);
     record();
     clock();
     ++now;
@@ -168,6 +191,23 @@ int64_t harness_write(void* harness, uint32_t offset, uint32_t value) {
   h.top.s_axi_control_wdata = value;
   h.top.s_axi_control_awvalid = h.top.s_axi_control_wvalid = 1;
   return h.transact();
+}
+
+// Log a public signal from now on. Gives the probe's number, or -1 if there is no such signal.
+int64_t harness_watch(void* harness, const char* scope, const char* name) {
+  Harness& h = *static_cast<Harness*>(harness);
+  const VerilatedScope* found = h.context.scopeFind(scope);
+  const VerilatedVar* signal = found ? found->varFind(name) : nullptr;
+  if (!signal) return -1;
+  h.probes.push_back({signal->datap(), signal->vltype(), {}});
+  return h.probes.size() - 1;
+}
+
+// Point at a probe's log, which the next cycle may move, and give its length.
+uint64_t harness_changes(void* harness, uint64_t probe, const Change** changes) {
+  const auto& log = static_cast<Harness*>(harness)->probes[probe].changes;
+  *changes = log.data();
+  return log.size();
 }
 
 #if VM_TRACE

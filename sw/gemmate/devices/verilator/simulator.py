@@ -7,8 +7,10 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+
+import numpy as np
 
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
@@ -25,6 +27,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "harness_now": (c_uint64, [c_void_p]),
     "harness_read": (c_int64, [c_void_p, c_uint32]),
     "harness_write": (c_int64, [c_void_p, c_uint32, c_uint32]),
+    "harness_watch": (c_int64, [c_void_p, c_char_p, c_char_p]),
+    "harness_changes": (c_uint64, [c_void_p, c_uint64, c_void_p]),
 }
 
 
@@ -77,6 +81,20 @@ class Simulator:
         """
         times = (c_uint64(origin + cycle) for cycle in (0, cycles.start, cycles.stop))
         self._library.harness_record(c_void_p(self._harness), os.fsencode(path), *times)
+
+    def watch(self, path: str) -> int:
+        """Log a public signal from now on. Gives a probe, for :meth:`changes`."""
+        scope, _, name = path.encode().rpartition(b".")
+        probe = int(self._library.harness_watch(self._harness, scope, name))
+        if probe < 0:
+            raise GemmateError(f"the simulator has no signal {path}")
+        return probe
+
+    def changes(self, probe: int) -> Array:
+        """A row for the signal's first value and for each new one: ``now``, and the value."""
+        log = ctypes.POINTER(c_int64)()
+        length = self._library.harness_changes(self._harness, probe, ctypes.byref(log))
+        return np.ctypeslib.as_array(log, (length, 2)).copy()
 
     def read(self, offset: int) -> int:
         return _checked(self._library.harness_read(self._harness, offset), "read", offset)

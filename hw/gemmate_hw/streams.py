@@ -9,8 +9,7 @@ from amaranth.lib import fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from .parts import fires, register
-
-_LUT_RAM_DEPTH = 128
+from .spec.timing import LUT_RAM_DEPTH
 
 
 def _ends(shape: Any) -> dict[str, Any]:
@@ -50,7 +49,7 @@ class Queue(wiring.Component):
         width = len(Value.cast(self.i.payload))
         m.submodules.fifo = store = (
             fifo.SyncFIFO(width=width, depth=self._depth)
-            if self._depth <= _LUT_RAM_DEPTH
+            if self._depth <= LUT_RAM_DEPTH
             else fifo.SyncFIFOBuffered(width=width, depth=self._depth + 1)
         )
         m.d.comb += [
@@ -58,7 +57,7 @@ class Queue(wiring.Component):
             store.w_en.eq(self.i.valid),
             self.i.ready.eq(store.w_rdy),
         ]
-        if self._depth <= _LUT_RAM_DEPTH:
+        if self._depth <= LUT_RAM_DEPTH:
             m.d.comb += [
                 self.o.payload.eq(store.r_data),
                 self.o.valid.eq(store.r_rdy),

@@ -12,6 +12,7 @@ from ..parts import fires
 from ..spec.geometry import Geometry
 from ..spec.memory import PORT_BURSTS
 from ..spec.registers import Cause
+from ..spec.timing import writer_beats
 from ..streams import Queue
 from .bursts import BurstCounter
 from .signatures import axi_write, burst_attributes, burst_layout, cause_of
@@ -64,7 +65,7 @@ class Writer(wiring.Component):
         whole = data.StructLayout({"burst": burst_layout(geometry), "ending": ENDING})
         m.submodules.counter = counter = BurstCounter(geometry=geometry)
         m.submodules.beats = beats = Queue(
-            len(bus.wdata) + len(bus.wstrb) + 1, depth=2 * geometry.burst_beats
+            len(bus.wdata) + len(bus.wstrb) + 1, depth=writer_beats(geometry)
         )
         m.submodules.bursts = bursts = Queue(whole, depth=PORT_BURSTS)
         m.submodules.endings = endings = Queue(ENDING, depth=PORT_BURSTS)

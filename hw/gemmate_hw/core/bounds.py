@@ -10,9 +10,7 @@ from amaranth import Cat, Module, Mux, Value
 from ..parts import delay, register, select
 from ..spec.geometry import Buffer, Geometry, log2
 from ..spec.isa import Opcode, Source, Target
-
-ADDRESS_CYCLES = 2
-"""From a point of the nest to its addresses."""
+from ..spec.timing import ADDRESS_CYCLES
 
 
 def overruns(

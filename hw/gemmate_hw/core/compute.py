@@ -56,8 +56,8 @@ class Compute(wiring.Component):
 
         # When a step's tile is asked for, its sums are ready, and its slices are announced.
         weight_cycles = timing.INPUT_CYCLES + timing.WEIGHT_DUE_CYCLES - timing.RAM_CYCLES
-        sum_cycles = timing.INPUT_CYCLES + timing.array_cycles(geometry)
-        slicer_cycles = sum_cycles + timing.ACCUMULATE_CYCLES - timing.ALU_OPERAND_CYCLES - 1
+        sum_cycles = timing.step_sum_cycles(geometry)
+        slicer_cycles = timing.slicer_cycles(geometry)
 
         m.submodules.results = results = Queue(sequencer.result.shape(), depth=slicer_cycles + 1)
         step, valid = sequencer.o.payload, sequencer.o.valid

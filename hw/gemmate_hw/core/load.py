@@ -13,12 +13,11 @@ from ..axi.signatures import Response, burst_layout, cause_of, read_client
 from ..parts import copy_fields, fires, register, rotate_bytes, wire
 from ..spec.geometry import Geometry, Stage, log2
 from ..spec.registers import Cause
+from ..spec.timing import pieces_ahead
 from ..streams import Queue, Skid
 from .buffers import write_port
 from .pieces import Cutter, byte_lanes, piece_layout
 from .runs import FAULT, buffers_of, region_lookup, transfer_layout
-
-_PIECES_AHEAD = 512
 
 
 class Load(wiring.Component):
@@ -56,8 +55,7 @@ class Load(wiring.Component):
         fields = piece_layout(geometry).members
         kept = ("local", "length", "beat_end", "last", "on_chip", "buffer", "pattern")
         waiting = {"rotation": log2(geometry.bus_bytes), **{name: fields[name] for name in kept}}
-        # A burst is asked for only once all its pieces are queued, and they may be single bytes.
-        depth = max(_PIECES_AHEAD, geometry.burst_bytes)
+        depth = pieces_ahead(geometry)
         m.submodules.cutter = cutter = Cutter(geometry=geometry, queue=self._queue)
         m.submodules.counter = counter = BurstCounter(geometry=geometry)
         m.submodules.bursts = bursts = Skid(burst_layout(geometry))

@@ -13,8 +13,8 @@ from ..spec.encoding import TOKEN_BITS, encoding_of
 from ..spec.geometry import Geometry, log2
 from ..spec.isa import OUTPUT_LOOPS, Opcode, Source, Target
 from ..spec.registers import Cause
-from ..spec.timing import ACC_HAZARD_CYCLES, RAW_HAZARD_CYCLES
-from .bounds import ADDRESS_CYCLES, overruns
+from ..spec.timing import ACC_HAZARD_CYCLES, ADDRESS_CYCLES, RAW_HAZARD_CYCLES
+from .bounds import overruns
 from .nest import Nest, walk
 from .runs import FAULT
 

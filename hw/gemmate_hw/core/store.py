@@ -11,14 +11,13 @@ from amaranth.lib.wiring import In, Out
 from ..axi.writer import write_beat
 from ..parts import copy_fields, delay, delay_valid, fires, register, rotate_bytes, wire
 from ..spec.geometry import Buffer, Geometry, Stage, log2
-from ..spec.timing import RAM_CYCLES
+from ..spec.timing import RAM_CYCLES, STORE_CYCLES
 from ..streams import Queue
 from .buffers import buffer_read_port, write_port
 from .pieces import Cutter, byte_lanes
 from .runs import FAULT, region_lookup, transfer_layout
 
-_PIPELINE_CYCLES = RAM_CYCLES + 2
-_QUEUED_BEATS = 2 * _PIPELINE_CYCLES
+_QUEUED_BEATS = 2 * STORE_CYCLES
 
 
 class Store(wiring.Component):
@@ -53,7 +52,7 @@ class Store(wiring.Component):
         wiring.connect(m, beats.o, wiring.flipped(self.o))
         m.d.comb += [
             self.range_fault.eq(cutter.fault),
-            cutter.o.ready.eq(beats.level < _QUEUED_BEATS - _PIPELINE_CYCLES),
+            cutter.o.ready.eq(beats.level < _QUEUED_BEATS - STORE_CYCLES),
             self.output.index.eq(cutter.o.payload.local[lane_bits:]),
         ]
 

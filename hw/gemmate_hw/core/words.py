@@ -13,11 +13,10 @@ from ..parts import fires
 from ..spec.bitfields import WORD_BITS, WORD_BYTES
 from ..spec.geometry import Geometry, log2
 from ..spec.registers import Cause
+from ..spec.timing import fetch_bursts
 from ..streams import Queue, Skid
 
 WORD = data.StructLayout({"data": WORD_BITS, "last": 1})
-
-_AHEAD_BYTES = 512
 
 
 class WordReader(wiring.Component):
@@ -44,7 +43,7 @@ class WordReader(wiring.Component):
         m = Module()
         bus_bytes, burst_beats = self._geometry.bus_bytes, self._geometry.burst_beats
         lane_bits, word_bits = log2(bus_bytes), log2(bus_bytes // WORD_BYTES)
-        slots = max(2, _AHEAD_BYTES // self._geometry.burst_bytes)
+        slots = fetch_bursts(self._geometry)
         m.submodules.beats = beats = Queue(read_beat(bus_bytes), depth=slots * burst_beats)
         m.submodules.words = words = Skid(
             data.StructLayout({"word": WORD, "cause": range(len(Cause))})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
 
@@ -62,6 +62,14 @@ def fingerprint(config: Config) -> int:
 def _describe(field: Field) -> object:
     codes = [(c.name, c.value) for c in field.kind] if issubclass(field.kind, Enum) else None
     return field.name, field.bits, field.signed, field.bias, field.repeat, codes
+
+
+def job_addresses(base: int, code_bytes: int, region_bytes: Iterable[int]) -> list[int]:
+    """Where a runtime puts a job's descriptor, its code and each region, and where they end."""
+    addresses = [base]
+    for size in (DESCRIPTOR_BYTES, code_bytes, *region_bytes):
+        addresses.append(addresses[-1] + size + -size % JOB_ALIGN_BYTES)
+    return addresses
 
 
 def pack_descriptor(

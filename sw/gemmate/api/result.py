@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain, repeat
 
+from gemmate.compiler.cycles.layers import layer_cycles
 from gemmate.devices.backend import Execution
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
@@ -33,17 +35,15 @@ class Result:
 
 
 def result_of(program: Program, execution: Execution) -> Result:
-    layers, marks, previous = [], iter(execution.mark_cycles), 0
-    for layer in image_of(program).layers:
-        end = next(marks, None) if layer.marks else previous
-        cycles = None
-        if execution.cycles is not None and end is not None:
-            cycles, previous = end - previous, end
-        layers.append(LayerResult(name=layer.name, kind=layer.kind, macs=layer.macs, cycles=cycles))
+    layers = image_of(program).layers
+    spent = () if execution.cycles is None else layer_cycles(layers, execution.mark_cycles)
     ports = program.outputs
     return Result(
         outputs={name: port.from_device(execution.outputs[name]) for name, port in ports.items()},
         cycles=execution.cycles,
         counters=execution.counters,
-        layers=tuple(layers),
+        layers=tuple(
+            LayerResult(name=layer.name, kind=layer.kind, macs=layer.macs, cycles=cycles)
+            for layer, cycles in zip(layers, chain(spent, repeat(None)), strict=False)
+        ),
     )

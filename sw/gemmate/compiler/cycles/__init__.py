@@ -1,0 +1,1 @@
+"""The cycle model: an event simulation of instructions, bursts and DRAM lines."""

@@ -1,0 +1,119 @@
+"""The fetch stage: the descriptor, then the instructions, dealt to their queues."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from gemmate_hw.spec import timing
+from gemmate_hw.spec.bitfields import WORD_BYTES
+from gemmate_hw.spec.encoding import QUEUE_WORDS
+from gemmate_hw.spec.geometry import Geometry, Stage
+from gemmate_hw.spec.job import DESCRIPTOR_BYTES
+from gemmate_hw.spec.memory import LINE_BYTES
+
+from .bursts import Line
+from .events import NEVER, Events, Log, Process
+from .queues import InstructionQueue
+from .reads import ReadPort
+
+
+class Fetch:
+    """Reads a few bursts ahead, and deals one word a cycle while its queue has room."""
+
+    def __init__(self, events: Events, geometry: Geometry, port: ReadPort) -> None:
+        self.asking_from = NEVER
+        self.read_bytes = 0
+        self.done_from = NEVER
+        self._port = port
+        self._bus_bytes, self._burst_bytes = geometry.bus_bytes, geometry.burst_bytes
+        self._slots = timing.fetch_bursts(geometry)
+        self._queue_cycles = timing.queue_cycles(self._slots * geometry.burst_beats)
+        self._asked: deque[tuple[int, Sequence[Line]]] = deque()
+        self._arrived = Log(events)
+        """The cycle from which each line's first word can leave the queue of beats."""
+        self._lines_read = 0
+
+    def accept(self, cycle: int) -> Sequence[Line]:
+        _, lines = self._asked.popleft()
+        self.asking_from = self._asked[0][0] if self._asked else NEVER
+        return lines
+
+    def take(self, cycle: int, pieces: int, last: bool) -> int:
+        self._arrived.add(cycle + 1 + self._queue_cycles)
+        return cycle + pieces
+
+    def run(
+        self,
+        descriptor_address: int,
+        code_address: int,
+        stream: Sequence[tuple[Stage, int]],
+        queues: Mapping[Stage, InstructionQueue],
+    ) -> Process:
+        """``stream`` has the queue and the words of each instruction."""
+        self._cycle = timing.START_CYCLES
+        for words in self._lines(descriptor_address, DESCRIPTOR_BYTES):
+            yield from self._await_line()
+            self._cycle += words
+        self._cycle += timing.DESCRIPTOR_CYCLES
+        if not stream:
+            self.done_from = self._cycle
+            return
+
+        capacity = timing.queue_items(QUEUE_WORDS)
+        dealt = dict.fromkeys(queues, 0)
+        instructions, left = iter(stream), 0
+        for words in self._lines(code_address, WORD_BYTES * sum(size for _, size in stream)):
+            yield from self._await_line()
+            while words:
+                if not left:
+                    stage, left = next(instructions)
+                    queue = queues[stage]
+                step = min(words, left)
+                words, left = words - step, left - step
+                self._cycle += step
+                dealt[stage] += step
+                if (gone := dealt[stage] - capacity) > 0:  # So many words must have left.
+                    index = bisect_left(queue.word_counts, gone)
+                    if len(queue.left.cycles) <= index:
+                        yield queue.left, index + 1
+                    freed = queue.left.cycles[index] - (queue.word_counts[index] - gone)
+                    self._cycle = max(self._cycle, freed + 1 - timing.DISPATCH_CYCLES)
+                if not left:
+                    queue.entered.add(self._cycle + timing.DISPATCH_CYCLES)
+        self.done_from = self._cycle + timing.DISPATCH_CYCLES + 2
+
+    def _await_line(self) -> Process:
+        self._lines_read += 1
+        if len(self._arrived.cycles) < self._lines_read:
+            yield self._arrived, self._lines_read
+        self._cycle = max(self._cycle, self._arrived.cycles[self._lines_read - 1] - 1)
+
+    def _lines(self, address: int, size_bytes: int) -> Iterator[int]:
+        """The words of each line of a span. Asks for a burst whenever one has been used up."""
+        bursts = _cut(address, address + size_bytes, self._burst_bytes)
+        asked: deque[list[int]] = deque()
+        cycle = self._cycle
+        while True:
+            while len(asked) < self._slots and (burst := next(bursts, None)):
+                asked.append([stop - start for start, stop in _cut(*burst, LINE_BYTES)])
+                self._ask(cycle, asked[-1])
+            if not asked:
+                return
+            for line_bytes in asked.popleft():
+                yield line_bytes // WORD_BYTES
+            cycle = self._cycle + 1
+
+    def _ask(self, cycle: int, line_bytes: Iterable[int]) -> None:
+        beats = [-(-size // self._bus_bytes) for size in line_bytes]
+        self.read_bytes += sum(beats) * self._bus_bytes
+        self._asked.append((cycle, [(n, n, min(n, 2), 1) for n in beats]))
+        self.asking_from = self._asked[0][0]
+        self._port.arbitrate()
+
+
+def _cut(start: int, stop: int, unit: int) -> Iterator[tuple[int, int]]:
+    """A span, cut at each multiple of ``unit``."""
+    for at in range(start - start % unit, stop, unit):
+        yield max(at, start), min(at + unit, stop)

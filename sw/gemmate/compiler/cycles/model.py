@@ -1,0 +1,127 @@
+"""Predicts a program's cycles and traffic without the RTL."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gemmate.program.program import Image, Program, image_of
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.encoding import encoding_of
+from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Buffer, Geometry, Stage
+from gemmate_hw.spec.job import job_addresses
+from gemmate_hw.spec.memory import Memory, resolve_memory
+from gemmate_hw.spec.timing import FINISH_CYCLES
+
+from .bursts import Cutter
+from .compute import Sequencer
+from .dram import Direction, serve
+from .events import NEVER, Events
+from .fetch import Fetch
+from .layers import layer_cycles
+from .load import Load
+from .mover import Mover
+from .queues import InstructionQueue, Unit
+from .reads import ReadPort
+from .rivals import Rival
+from .store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerPrediction:
+    cycles: int
+    """From the end of the layer before to this layer's last store."""
+    read_bytes: int
+    """What its own instructions move on the bus, whenever they run. Fetch is left out."""
+    write_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """What the hardware's counters would read. Bytes are whole beats, and include fetch."""
+
+    cycles: int
+    read_bytes: int
+    write_bytes: int
+    layers: tuple[LayerPrediction, ...]
+
+
+def predict(
+    program: Program, memory: str | Memory | None = None, *, config: Config | None = None
+) -> Prediction:
+    """One job on a device of ``config``, by default the program's, and by default its memory."""
+    image, config = image_of(program), config or program.config
+    core = _Core(image, config, resolve_memory(config.memory if memory is None else memory))
+    cycles = core.run()
+
+    moved = {stage: iter(mover.bus_bytes) for stage, mover in core.movers.items()}
+    traffic = [(t.queue, next(moved[t.queue])) if t.queue in moved else None for t in image.tasks]
+    layers = []
+    for layer, spent in zip(
+        image.layers, layer_cycles(image.layers, core.store.mark_cycles), strict=True
+    ):
+        read, written = _totals(traffic[layer.start : layer.stop])
+        layers.append(LayerPrediction(cycles=spent, read_bytes=read, write_bytes=written))
+    read, written = _totals(traffic)
+    read += core.fetch.read_bytes
+    return Prediction(cycles=cycles, read_bytes=read, write_bytes=written, layers=tuple(layers))
+
+
+def _totals(traffic: Iterable[tuple[Stage, int] | None]) -> tuple[int, int]:
+    """Bytes read and bytes written."""
+    totals = [0, 0]
+    for stage, size_bytes in filter(None, traffic):
+        totals[stage is Stage.STORE] += size_bytes
+    return totals[0], totals[1]
+
+
+class _Core:
+    """The stages, wired as in the hardware, with one job to run."""
+
+    def __init__(self, image: Image, config: Config, memory: Memory) -> None:
+        geometry, events = Geometry(config), Events()
+        self._events, self._memory = events, memory
+        sizes = [region.size_bytes for region in image.regions]
+        descriptor_address, code_address, *regions, _ = job_addresses(0, len(image.code), sizes)
+        cutter = Cutter(geometry, regions)
+        rivals = {Buffer.INPUT: Rival(), Buffer.ACC: Rival()}
+        self.store = Store(events, geometry, cutter, memory, rivals[Buffer.INPUT])
+        self.movers: dict[Stage, Mover] = {Stage.STORE: self.store}
+
+        self._directions: list[Direction] = []
+        for stages in PORT_STAGES[config.memory_ports]:
+            port = ReadPort(events, memory)
+            for stage in stages:
+                if stage is Stage.FETCH:
+                    self.fetch = Fetch(events, geometry, port)
+                    port.clients.append(self.fetch)
+                elif stage is not Stage.STORE:
+                    self.movers[stage] = load = Load(events, geometry, cutter, port, rivals)
+                    port.clients.append(load)
+            if port.clients:
+                self._directions.append(port)
+            if Stage.STORE in stages:
+                self._directions.append(self.store)
+
+        self._units: dict[Stage, Unit] = {
+            **self.movers,
+            Stage.COMPUTE: Sequencer(events, geometry, rivals[Buffer.ACC]),
+        }
+        queues = {stage: InstructionQueue(events) for stage in QUEUES}
+        formats, stream = encoding_of(config).formats, []
+        for instruction in image.instructions:
+            words = formats[type(instruction)].words
+            queues[instruction.queue].add(instruction, words)
+            stream.append((instruction.queue, words))
+        self._tasks = len(image.tasks)
+        events.awake += [queues[stage].run(self._units[stage], self._units) for stage in QUEUES]
+        events.awake.append(self.fetch.run(descriptor_address, code_address, stream, queues))
+
+    def run(self) -> int:
+        """The job's cycles."""
+        serve(self._events, self._memory, self._directions)
+        retired = [unit.retired.cycles for unit in self._units.values()]
+        if self.fetch.done_from == NEVER or sum(map(len, retired)) != self._tasks:
+            raise GemmateError("the program cannot finish: a token does not point backwards")
+        return max(self.fetch.done_from, *(log[-1] for log in retired if log)) + FINISH_CYCLES

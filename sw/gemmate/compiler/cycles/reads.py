@@ -1,0 +1,95 @@
+"""The read half of a memory port."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from gemmate_hw.spec.memory import PORT_BURSTS, Memory
+from gemmate_hw.spec.timing import CUTTER_CYCLES
+
+from .bursts import Line
+from .events import NEVER, Events
+
+
+class Client(Protocol):
+    """A stage that reads."""
+
+    asking_from: int
+    """The cycle from which it offers its next burst."""
+
+    def accept(self, cycle: int) -> Sequence[Line]:
+        """The port takes that burst."""
+
+    def take(self, cycle: int, pieces: int, last: bool) -> int:
+        """A line is on offer after ``cycle``. Gives the cycle in which its last beat is taken."""
+
+
+class ReadPort:
+    """Takes its clients' bursts in turn, and hands over their beats in order, through a skid."""
+
+    def __init__(self, events: Events, memory: Memory) -> None:
+        self.clients: list[Client] = []
+        self.waiting_from = NEVER
+        self._events = events
+        self._latency_cycles = 1 + memory.read_latency_cycles
+        self._open: deque[tuple[int, Client, Sequence[Line]]] = deque()
+        self._line = 0
+        self._free_slots = deque([0] * PORT_BURSTS)
+        self._accepted = self._moved = self._taken = self._taken_before = 0
+        self._alarm = NEVER
+
+    def arbitrate(self) -> None:
+        """Take every burst that no later request can overtake."""
+        slots, clients = self._free_slots, self.clients
+        while slots:
+            free = slots[0] if slots[0] > self._accepted else self._accepted + 1
+            cycle = NEVER
+            for client in clients:
+                if client.asking_from <= free:
+                    cycle, chosen = free, client
+                    break
+                if client.asking_from < cycle:
+                    cycle, chosen = client.asking_from, client
+            if cycle == NEVER:
+                return
+            if len(clients) > 1:
+                if cycle > self._events.now + CUTTER_CYCLES:
+                    if cycle != self._alarm:
+                        self._alarm = cycle
+                        self._events.at(cycle - CUTTER_CYCLES, self.arbitrate)
+                    return
+                while clients[-1] is not chosen:
+                    clients.append(clients.pop(0))
+            slots.popleft()
+            self._accepted = cycle
+            due = cycle + self._latency_cycles
+            if not self._open:
+                self.waiting_from = max(due, self._moved + 1)
+            self._open.append((due, chosen, chosen.accept(cycle)))
+
+    def move_line(self, cycle: int) -> None:
+        _, client, lines = self._open[0]
+        beats, pieces, last_two, last_one = lines[self._line]
+        self._line += 1
+        last = self._line == len(lines)
+        taken = client.take(cycle if cycle > self._taken else self._taken, pieces, last)
+        # The skid holds two beats, so one leaves the bus after the last but one is taken.
+        if beats > 1:
+            moved = taken - last_two + 1
+            self._taken_before = taken - last_one
+        else:
+            moved = cycle if cycle > self._taken_before else self._taken_before + 1
+            self._taken_before = self._taken
+        self._taken = taken
+        self.waiting_from = moved + 1
+        if last:
+            self._line, self._moved = 0, moved
+            self._open.popleft()
+            self._free_slots.append(moved + 1)
+            if not self._open:
+                self.waiting_from = NEVER
+            elif self._open[0][0] > moved:
+                self.waiting_from = self._open[0][0]
+            self.arbitrate()

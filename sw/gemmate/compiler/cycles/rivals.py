@@ -1,0 +1,33 @@
+"""Writers that go ahead of a load at a buffer's one write port."""
+
+from __future__ import annotations
+
+from collections import deque
+
+
+class Rival:
+    """Spans of cycles, over each of which some writes are evenly spread."""
+
+    def __init__(self) -> None:
+        self.spans: deque[tuple[int, int, int]] = deque()
+
+    def add(self, after: int, until: int, writes: int) -> None:
+        self.spans.append((after, until, writes))
+
+    def finish(self, after: int, pieces: int) -> int:
+        """The cycle of the last of some pieces that take every free cycle from ``after`` on."""
+        while self.spans and self.spans[0][1] <= after:
+            self.spans.popleft()
+        cycle = after
+        for start, stop, writes in self.spans:
+            if cycle + pieces <= start:
+                break
+            pieces -= max(start - cycle, 0)
+            cycle = max(start, cycle)
+            length, free = stop - start, stop - start - writes
+            # Count in free cycles since the span's start, so that no rounding builds up.
+            wanted = (cycle - start) * free // length + pieces
+            if wanted <= free:
+                return start - -wanted * length // free
+            cycle, pieces = stop, wanted - free
+        return cycle + pieces

@@ -1,45 +1,60 @@
-"""Turns one layer's plan into calls on the assembler.
-
-Each tile is allocated, used and freed in turn. The assembler's rings put the next one elsewhere,
-and its tokens then let that one load while this one computes.
-"""
+"""Turns one layer's plan into calls on the assembler, which derives the tokens between them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from gemmate.graph.model import window_span
-from gemmate.program.assembler import Assembler
+from gemmate.program.assembler import Assembler, placed_tile
 from gemmate.program.elements import elements_of
 from gemmate.program.epilogue import Epilogue
 from gemmate.program.handles import Handle
 from gemmate_hw.spec.arithmetic import Reduce
 from gemmate_hw.spec.config import Config
 
+from .lower import Layer
 from .plan import LayerPlan
-from .shapes import Block, Layout
+from .pooling import pool_layout
+from .search.actions import BUFFERS, Action, Operand
+from .search.operations import Operation, Ranges, operations
+from .search.schedule import stream_order
+from .search.slots import Buffers, Slot
+from .shapes import cut
 from .weights import WeightKey, slices, weight_tiles
+from .windows import Extent, Part, Windows
 
-_ROWS, _COLUMNS = 1, 3
-"""Where each grid starts in an input tile: [images, rows' grid, columns' grid, channels]."""
-_TILE_NAMES = {"input": "x", "weight": "w", "scale": "s", "residual": "r"}
+_TILE_NAMES = {
+    Operand.INPUT: "x",
+    Operand.WEIGHT: "w",
+    Operand.SCALE: "s",
+    Operand.RESIDUAL: "r",
+    Operand.SUMS: "sums",
+    Operand.OUTPUT: "y",
+    Operand.POOL_INPUT: "pool_x",
+    Operand.POOL_SCALE: "pool_s",
+}
 
 
 def emit_layer(
     asm: Assembler,
     config: Config,
+    buffers: Buffers,
     plan: LayerPlan,
     source: Handle,
     result: Handle,
     residual: Handle | None = None,
 ) -> None:
     """The handles are dense arrays in DRAM, of the right size but of any shape."""
-    _Emitter(asm, config, plan, source, result, residual).emit()
+    graph = operations(plan.layer.work, plan.candidate)
+    slots = dict.fromkeys(slot for operation in graph for slot in operation.slots.values())
+    addresses = buffers.place(plan.candidate.spaces, slots)
+    emitter = _Emitter(asm, config, plan, addresses, source, result, residual)
+    for operation in stream_order(config, plan.candidate, graph):
+        emitter.emit(operation)
 
 
 class _Emitter:
@@ -48,43 +63,68 @@ class _Emitter:
         asm: Assembler,
         config: Config,
         plan: LayerPlan,
+        addresses: dict[Slot, int],
         source: Handle,
         result: Handle,
         residual: Handle | None,
     ) -> None:
-        self._asm, self._elements = asm, elements_of(config)
-        self._layer, self._tiling = plan.layer, plan.tiling
-        self._work = work = plan.layer.work
+        self._asm, self._elements, self._addresses = asm, elements_of(config), addresses
+        self._layer, self._tiling = layer, tiling = plan.layer, plan.candidate.tiling
+        self._work = work = layer.work
         self._source = source.reshape(work.input_shape)
         self._residual = residual and residual.reshape(work.output_shape)
-        images, rows, columns, channels = work.output_shape
+        images, rows, columns, channels = shape = (layer.pool or layer).work.output_shape
         if work.transposed:
             self._result = result.reshape(images, rows, channels, columns).transpose(0, 1, 3, 2)
         else:
-            self._result = result.reshape(work.output_shape)
-        cuts = [list(_cut(*sizes)) for sizes in zip(work.whole, plan.tiling.tile, strict=True)]
-        self._place_cuts, self._groups = cuts[:3], cuts[3]
-        self._chunks = list(product(*cuts[4:]))
+            self._result = result.reshape(shape)
         self._weights = self._place_weights()
-        self._scales = self._place_scales()
-        self._resident: dict[str, tuple[Hashable, Handle]] = {}
+        self._scales = self._place_scales(layer, channels if work.depth else tiling.tile.channels)
+        self._pool_scales = layer.pool and self._place_scales(layer.pool, tiling.tile.channels)
+        self._tiles: dict[Slot, Handle] = {}
+        self._pooling: dict[Slot, Ranges] = {}
+        self._spilt: dict[Ranges, Handle] = {}
 
-    def emit(self) -> None:
-        places = list(product(*self._place_cuts))
-        if self._tiling.weights_outer:
-            tiles = ((*place, group) for group in self._groups for place in places)
-        else:
-            tiles = ((*place, group) for place in places for group in self._groups)
-        for tile in tiles:
-            self._output_tile(tile)
-        for _, handle in self._resident.values():
-            self._asm.free(handle)
+    def emit(self, op: Operation) -> None:
+        asm, tile = self._asm, op.tile
+        match op.action:
+            case Action.LOAD_INPUT:
+                # Padding gets the value that adds nothing to the reduction.
+                sums = self._layer.reduce is Reduce.SUM
+                padding = self._layer.zero_point if sums else self._elements.levels[0]
+                windows = self._windows(tile)
+                x = self._new(op, Operand.INPUT, windows.stored_shape)
+                windows.load(asm, x, self._source, padding)
+            case Action.LOAD_WEIGHT:
+                self._load(op, Operand.WEIGHT, self._weights[tile[3:]])
+            case Action.LOAD_SCALE if self._scales:
+                records = self._scales[slices(tile[3:4])] if self._work.depth else self._scales
+                self._load(op, Operand.SCALE, records)
+            case Action.LOAD_POOL_SCALE if self._pool_scales:
+                self._load(op, Operand.POOL_SCALE, self._pool_scales)
+            case Action.LOAD_RESIDUAL if self._residual:
+                self._load(op, Operand.RESIDUAL, self._residual[slices(tile[:4])])
+            case Action.LOAD_SUMS:
+                self._load(op, Operand.SUMS, sums_in_dram := self._spilt.pop(tile[:4]))
+                asm.free(sums_in_dram)
+            case Action.COMPUTE:
+                self._compute(op)
+            case Action.POOL:
+                self._pool(op)
+            case Action.STORE:
+                asm.store(self._result[slices(tile)], self._tile(op, Operand.OUTPUT))
+            case Action.SPILL:
+                out = self._tile(op, Operand.OUTPUT)
+                self._spilt[tile[:4]] = asm.scratch(out.shape, out.dtype, "spilt")
+                asm.store(self._spilt[tile[:4]], out)
+            case Action.COPY:
+                self._copy(op)
 
     def _place_weights(self) -> dict[WeightKey, Handle]:
         layer, work = self._layer, self._work
         if layer.weights is None:
             return {}
-        keys = [(group, *chunk) for group in self._groups for chunk in self._chunks]
+        keys = list(product(*map(cut, work.whole[3:], self._tiling.tile[3:])))
         weights = layer.weights.reshape(work.whole[3:])
         zero_points = layer.weight_zero_points if work.weight_zero_points else None
         tiles = list(weight_tiles(self._elements, self._tiling, weights, zero_points, keys))
@@ -96,154 +136,118 @@ class _Emitter:
             start += tile.size
         return handles
 
-    def _place_scales(self) -> Handle | None:
-        """A record for each channel or, where all are alike, for each channel of one tile."""
-        how = self._layer.requantize
-        if how is None:
+    def _place_scales(self, layer: Layer, channels: int) -> Handle | None:
+        """Where all channels are alike, one tile's records serve every tile."""
+        if not (how := layer.requantize):
             return None
-        count = self._work.channels if self._work.depth else self._tiling.tile.channels
-        bias, name = np.broadcast_to(how.bias, count), f"{self._layer.name}.scales"
-        return self._asm.scales(bias, how.multiplier, how.shift, name)
+        bias = np.broadcast_to(how.bias, channels)
+        return self._asm.scales(bias, how.multiplier, how.shift, f"{layer.name}.scales")
 
-    def _output_tile(self, tile: tuple[range, ...]) -> None:
-        """Reduce chunk by chunk. All passes but the last leave their sums in the acc buffer."""
-        asm, shape = self._asm, [len(part) for part in tile]
-        passes = len(self._chunks) * (1 + self._work.weight_zero_points)
-        out = asm.alloc("output", shape, self._result.dtype, "y")
-        sums = asm.alloc("acc", shape, name="sums") if passes > 1 else out
-        for index, (compute, op) in enumerate(self._passes(tile)):
-            earlier: dict[str, Any] = {"op": op, "operand": sums} if index else {}
-            if index < passes - 1:
-                compute(sums, **earlier)
-            else:
-                compute(out, epilogue=self._epilogue(tile), **earlier)
-        asm.store(self._result[slices(tile)], out)
-        for handle in dict.fromkeys([out, sums]):
-            asm.free(handle)
+    def _compute(self, op: Operation) -> None:
+        """All passes but a tile's last leave their sums in the acc buffer."""
+        shape = [len(part) for part in op.tile[:4]]
+        if Operand.SUMS in op.slots and not op.resumes:
+            self._new(op, Operand.SUMS, shape)
+        if Operand.OUTPUT in op.slots:
+            dtype = self._result.dtype if op.finishes else self._elements.sum
+            self._new(op, Operand.OUTPUT, shape, dtype)
+        final = Operand.OUTPUT if Operand.OUTPUT in op.slots else Operand.SUMS
+        for part in self._windows(op.tile).parts(self._tile(op, Operand.INPUT)):
+            passes = list(self._passes(op, part))
+            for index, (compute, join) in enumerate(passes, 1):
+                more: dict[str, Any] = {}
+                if op.resumes or index > 1:
+                    more |= {"op": join, "operand": self._tile(op, Operand.SUMS)[part.outputs]}
+                if op.finishes and index == len(passes) and not self._work.raw:
+                    more["epilogue"] = self._epilogue(op, part)
+                out = self._tile(op, final if index == len(passes) else Operand.SUMS)
+                compute(out[part.outputs], **more)
 
-    def _passes(self, tile: tuple[range, ...]) -> Iterator[tuple[Callable[..., None], str]]:
-        """Load each chunk's operands, and give its computations and how each joins the sums."""
-        asm, layer, channels = self._asm, self._layer, tile[3]
-        for chunk in self._chunks:
-            x = self._windows(tile, chunk)
-            if layer.weights is None:
-                reduce = layer.reduce.name.lower()
-                alu = partial(asm.alu, x=x, reduce=reduce, zero_point=layer.zero_point)
-                yield alu, "add" if layer.reduce is Reduce.SUM else reduce
-                continue
-            key = (channels, *chunk)
-            w = self._loaded("weight", key, self._weights[key])
-            runs, length = self._tiling.weight_rows(*map(len, chunk))
-            if self._tiling.columns.taps_adjacent:
-                x = x.reshape(*x.shape[:3], runs, length)
-            shape = len(channels), *x.shape[3:-1], w.shape[-1]
-            gemm = partial(asm.gemm, x=x, zero_point=layer.zero_point)
-            yield partial(gemm, w=w[:, :runs].reshape(shape)), "add"
-            if self._work.weight_zero_points:
-                levels = w[:, runs:].broadcast_to(len(channels), runs, w.shape[-1])
-                yield partial(gemm, w=levels.reshape(shape)), "sub"
-
-    def _epilogue(self, tile: tuple[range, ...]) -> Epilogue | None:
-        if self._work.raw:
-            return None
-        how, add, channels = self._layer.requantize, self._layer.add, tile[3]
-        if how and self._scales:
-            records = channels if self._work.depth else range(self._scales.shape[0])
-            scales = self._loaded("scale", records, self._scales[slices([records])])
-            epilogue = self._asm.epilogue(
-                scales[: len(channels)],
-                how.rounding.name.lower(),
-                how.zero_point,
-                (how.low, how.high),
-            )
+    def _passes(self, op: Operation, part: Part) -> Iterator[tuple[Callable[..., None], str]]:
+        """A part's computations, and how each joins the sums."""
+        layer, tiling, x = self._layer, self._tiling, part.x
+        if layer.weights is None:
+            reduce = layer.reduce.name.lower()
+            alu = partial(self._asm.alu, x=x, reduce=reduce, zero_point=layer.zero_point)
+            yield alu, "add" if layer.reduce is Reduce.SUM else reduce
+            return
+        tile = self._tile(op, Operand.WEIGHT)
+        runs, _ = tiling.weight_rows(*map(len, op.tile[4:]))
+        w, (rows, columns), depth = tile[:, :runs], part.taps, len(op.tile[-1])
+        if not tiling.columns.taps_adjacent and not tiling.stacked:
+            w = w.reshape(len(op.tile[3]), *map(len, op.tile[4:6]), -1)[:, rows, columns]
+        elif tiling.stacked:
+            x = x.transpose(0, 1, 2, 4, 3, 5).reshape(*x.shape[:3], 1, -1)
         else:
-            epilogue = self._asm.epilogue()
-        if add and self._residual:
-            residual = self._loaded("residual", tile, self._residual[slices(tile)])
-            return epilogue.add(
-                residual, add.a_factor, add.b_factor, add.offset, add.shift, (add.low, add.high)
-            )
-        return epilogue
+            x, w = x.reshape(*x.shape[:4], -1), w[:, rows]
+            if tiling.columns.skips:
+                w = w[..., columns.start * depth : columns.stop * depth]
+        gemm = partial(self._asm.gemm, x=x, zero_point=layer.zero_point)
+        yield partial(gemm, w=w), "add"
+        if self._work.weight_zero_points:
+            levels = tile[:, runs:, : w.shape[-1]].reshape(w.shape[0], *[1] * len(w.shape[2:]), -1)
+            yield partial(gemm, w=levels.broadcast_to(w.shape)), "sub"
 
-    def _windows(self, tile: Sequence[range], chunk: Sequence[range]) -> Handle:
-        """The input as [images, rows, columns, kernel rows, kernel columns, channels]."""
-        images, rows, columns, channels = tile
-        kernel_rows, kernel_columns, depth = chunk
-        channels = depth if self._work.depth else channels
-        down, across = self._tiling.rows, self._tiling.columns
-        shape = (
-            len(images),
-            *down.grid(len(rows), len(kernel_rows)),
-            *across.grid(len(columns), len(kernel_columns)),
-            len(channels),
+    def _epilogue(self, op: Operation, part: Part) -> Epilogue:
+        epilogue = self._rescaling(op, self._layer, Operand.SCALE)
+        if not (add := self._layer.add):
+            return epilogue
+        residual = self._tile(op, Operand.RESIDUAL)[part.outputs]
+        return epilogue.add(
+            residual, add.a_factor, add.b_factor, add.offset, add.shift, (add.low, add.high)
         )
-        key = images, rows, columns, kernel_rows, kernel_columns, channels
-        x, fresh = self._tile("input", key, shape)
-        if fresh:
-            source = self._source[slices([images])][..., channels.start : channels.stop]
-            blocks = down.blocks(rows, kernel_rows), list(across.blocks(columns, kernel_columns))
-            self._load_input(x, source, *blocks)
-        x = _slide(x, _COLUMNS, across, len(columns), len(kernel_columns))
-        return _slide(x, _ROWS, down, len(rows), len(kernel_rows)).transpose(0, 1, 3, 2, 4, 5)
 
-    def _load_input(
-        self, x: Handle, source: Handle, rows: Iterator[Block], columns: list[Block]
-    ) -> None:
-        """Padding gets the value that adds nothing to the reduction."""
-        asm, layer = self._asm, self._layer
-        padding = layer.zero_point if layer.reduce is Reduce.SUM else self._elements.levels[0]
-        for row in rows:
-            band = x[:, row.major, row.minor]
-            if row.pixel is None:
-                asm.fill(band, padding)
-                continue
-            pixels = _gather(source, _ROWS, self._tiling.rows, row.pixel, band.shape)
-            for column in columns:
-                part = band[:, :, :, column.major, column.minor]
-                if column.pixel is None:
-                    asm.fill(part, padding)
-                else:
-                    across = self._tiling.columns
-                    asm.load(part, _gather(pixels, _COLUMNS, across, column.pixel, part.shape))
+    def _rescaling(self, op: Operation, layer: Layer, scales: Operand) -> Epilogue:
+        if not (how := layer.requantize):
+            return self._asm.epilogue()
+        records = self._tile(op, scales)[: len(op.tile[3])]
+        rounding = how.rounding.name.lower()
+        return self._asm.epilogue(records, rounding, how.zero_point, (how.low, how.high))
 
-    def _loaded(self, buffer: str, key: Hashable, source: Handle) -> Handle:
-        tile, fresh = self._tile(buffer, key, source.shape)
-        if fresh:
-            self._asm.load(tile, source)
-        return tile
+    def _copy(self, op: Operation) -> None:
+        windows, slot = self._pool_windows(op.pooled), op.slots[Operand.POOL_INPUT]
+        if self._pooling.get(slot) != op.pooled:
+            self._pooling[slot] = op.pooled
+            self._new(op, Operand.POOL_INPUT, windows.stored_shape)
+        windows.copy(self._asm, self._tiles[slot], self._tile(op, Operand.OUTPUT), *op.tile[1:3])
 
-    def _tile(self, buffer: str, key: Hashable, shape: Sequence[int]) -> tuple[Handle, bool]:
-        """The buffer's tile for ``key``, and whether it is new. It replaces the one before."""
-        if buffer in self._resident:
-            held, handle = self._resident[buffer]
-            if held == key:
-                return handle, False
-            self._asm.free(handle)
-        handle = self._asm.alloc(buffer, shape, name=_TILE_NAMES[buffer])
-        self._resident[buffer] = key, handle
-        return handle, True
+    def _pool(self, op: Operation) -> None:
+        pool = self._layer.pool
+        assert pool
+        out = self._new(op, Operand.OUTPUT, [len(part) for part in op.tile])
+        how = {
+            "zero_point": pool.zero_point,
+            "epilogue": self._rescaling(op, pool, Operand.POOL_SCALE),
+        }
+        for part in self._pool_windows(op.tile).parts(self._tile(op, Operand.POOL_INPUT)):
+            self._asm.alu(out[part.outputs], part.x, pool.reduce.name.lower(), **how)
 
+    def _windows(self, tile: Ranges) -> Windows:
+        images, rows, columns, channels, kernel_rows, kernel_columns, depth = tile
+        down = Extent(self._tiling.rows, rows, kernel_rows)
+        across = Extent(self._tiling.columns, columns, kernel_columns)
+        read = depth if self._work.depth else channels
+        return Windows(images, down, across, read, self._tiling.stacked)
 
-def _cut(extent: int, size: int) -> Iterator[range]:
-    return (range(start, min(start + size, extent)) for start in range(0, extent, size))
+    def _pool_windows(self, tile: Ranges) -> Windows:
+        assert self._work.pool
+        down, across = (
+            Extent(pool_layout(axis), outputs, range(axis.taps))
+            for axis, outputs in zip(self._work.pool[:2], tile[1:3], strict=True)
+        )
+        return Windows(tile[0], down, across, tile[3], stacked=False)
 
+    def _load(self, op: Operation, operand: Operand, source: Handle) -> None:
+        self._asm.load(self._new(op, operand, source.shape), source)
 
-def _along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
-    return (*[slice(None)] * axis, part)
+    def _new(
+        self, op: Operation, operand: Operand, shape: Sequence[int], dtype: Any = None
+    ) -> Handle:
+        """A tile in place of the one that the operation's slot held."""
+        slot = op.slots[operand]
+        place = BUFFERS[operand], self._addresses[slot]
+        self._tiles[slot] = placed_tile(self._asm, *place, shape, dtype, _TILE_NAMES[operand])
+        return self._tiles[slot]
 
-
-def _gather(image: Handle, axis: int, layout: Layout, pixel: int, shape: Sequence[int]) -> Handle:
-    """Replace an axis of the image by a block of the layout's grid, with ``pixel`` first."""
-    majors, minors = shape[axis : axis + 2]
-    major_pitch, minor_pitch = layout.pitches
-    stop = pixel + (majors - 1) * major_pitch + window_span(minors, minor_pitch)
-    return image[_along(axis, slice(pixel, stop))].window(axis, minors, major_pitch, minor_pitch)
-
-
-def _slide(x: Handle, axis: int, layout: Layout, outputs: int, taps: int) -> Handle:
-    """Replace a grid of an input tile by outputs and taps."""
-    if layout.step is None:
-        return x
-    stride = layout.axis.stride // layout.step if outputs > 1 else 1
-    dilation = layout.axis.dilation // layout.step if taps > 1 else 1
-    return x[_along(axis + 1, 0)].window(axis, taps, stride, dilation)
+    def _tile(self, op: Operation, operand: Operand) -> Handle:
+        return self._tiles[op.slots[operand]]

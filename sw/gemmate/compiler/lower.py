@@ -1,4 +1,4 @@
-"""From a graph's nodes to layers: fusing additions, and giving every node one common form."""
+"""From a graph's nodes to layers: what can be fused, and one common form for every node."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from gemmate.graph.model import Add, Conv, Graph, Pool, Requantize, Reshape, Transpose
+from gemmate.graph.model import Add, Conv, Graph, Node, Pool, Requantize, Reshape, Transpose
 from gemmate_hw.spec.arithmetic import Array, Reduce
 
-from .shapes import ONE_PIXEL, Axis, Work
+from .layouts import can_skip_padding
+from .shapes import Axis, Pooling, Work
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,6 +32,10 @@ class Layer:
     requantize: Requantize | None = None
     add: Add | None = None
     """Its ``a`` is the value in the epilogue, and its ``b`` the tensor to add."""
+    pool: Layer | None = None
+    """What becomes of the epilogue's values before they are stored."""
+    nodes: tuple[Node, ...] = field(default=(), repr=False)
+    """What it computes, in the graph's own terms."""
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -57,7 +62,12 @@ def lower(graph: Graph) -> Iterator[Layer]:
                     images=node.batch, columns=columns, channels=node.columns, transposed=True
                 )
                 yield Layer(
-                    name=node.name, kind="Transpose", work=work, source=source, result=node.output
+                    name=node.name,
+                    kind="Transpose",
+                    work=work,
+                    source=source,
+                    result=node.output,
+                    nodes=(node,),
                 )
             case Add():
                 add = _swapped(node) if node.b in fused else node
@@ -65,7 +75,8 @@ def lower(graph: Graph) -> Iterator[Layer]:
                 if conv := fused.get(add.a):
                     layer = _windowed(graph, conv, storage[conv.input])
                     work = replace(layer.work, residual=True)
-                    yield replace(layer, kind="Conv+Add", work=work, result=add.output, add=add)
+                    layer = replace(layer, kind="Conv+Add", work=work, nodes=(conv, node))
+                    yield replace(layer, result=add.output, add=add)
                 else:
                     work = Work(channels=math.prod(graph.tensors[add.output]), residual=True)
                     yield Layer(
@@ -75,7 +86,32 @@ def lower(graph: Graph) -> Iterator[Layer]:
                         source=source,
                         result=add.output,
                         add=add,
+                        nodes=(node,),
                     )
+
+
+def pooled(conv: Layer, pool: Layer) -> Layer | None:
+    """The two as one layer, if ``pool`` is a pooling of ``conv`` that can stay on chip."""
+    work = pool.work
+    if not (
+        conv.work.depth
+        and isinstance(pool.nodes[0], Pool)
+        and (pool.source, work.input_shape) == (conv.result, conv.work.output_shape)
+        and all(
+            axis.dilation == 1 and (can_skip_padding(axis) or not axis.is_padded)
+            for axis in (work.rows, work.columns)
+        )
+    ):
+        return None
+    return replace(
+        conv,
+        kind=f"{conv.kind}+{pool.kind}",
+        macs=conv.macs + pool.macs,
+        work=replace(conv.work, pool=Pooling(work.rows, work.columns, work.scaled)),
+        result=pool.result,
+        pool=pool,
+        nodes=(*conv.nodes, *pool.nodes),
+    )
 
 
 def _fusions(graph: Graph) -> dict[str, Conv]:
@@ -116,7 +152,7 @@ def _windowed(graph: Graph, node: Conv | Pool, source: str) -> Layer:
         name=node.name,
         kind=_kind(node, work),
         macs=node.macs,
-        work=_simplified(work),
+        work=work,
         source=source,
         result=node.output,
         zero_point=node.zero_point,
@@ -124,6 +160,7 @@ def _windowed(graph: Graph, node: Conv | Pool, source: str) -> Layer:
         weights=conv.weights if conv else None,
         weight_zero_points=conv.weight_zero_points if conv else None,
         requantize=node.requantize,
+        nodes=(node,),
     )
 
 
@@ -133,21 +170,3 @@ def _kind(node: Conv | Pool, work: Work) -> str:
     if work.rows.is_pointwise and work.columns.is_pointwise and work.scaled:
         return "Requantize"
     return "MaxPool" if node.reduce is Reduce.MAX else "AveragePool"
-
-
-def _simplified(work: Work) -> Work:
-    """The same work on the same bytes, with fewer and longer loops."""
-    rows, columns, one = work.rows, work.columns, ONE_PIXEL
-    pixels = rows.pixels * columns.pixels
-    if rows.is_pointwise and columns.is_pointwise:
-        if work.depth:
-            return replace(work, images=1, rows=one, columns=Axis.pointwise(work.images * pixels))
-        return replace(work, images=1, rows=one, columns=one, channels=math.prod(work.input_shape))
-    if rows.is_global and columns.is_global:
-        if work.depth:
-            batch = Axis.pointwise(work.images)
-            return replace(work, images=1, rows=one, columns=batch, depth=pixels * work.depth)
-        return replace(work, rows=one, columns=Axis(pixels, 1, taps=pixels))
-    if columns.is_pointwise and columns.pixels == 1:
-        return replace(work, rows=one, columns=rows)
-    return work

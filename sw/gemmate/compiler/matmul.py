@@ -21,6 +21,7 @@ from gemmate_hw.spec.errors import GemmateError
 from .emit import emit_layer
 from .lower import Layer
 from .plan import MAX_STREAM_INSTRUCTIONS, plan_layers
+from .search.slots import Buffers
 from .shapes import Axis, Work
 
 _BLOCK_ITEMS = 1 << 22
@@ -80,7 +81,7 @@ def _compile(a: Array, b: Array, config: Config) -> Matmul:
         weight_zero_points=np.full(channels, b_level),
     )
     [plan] = plan_layers([layer], config).layers
-    if (instructions := count * plan.instructions) > MAX_STREAM_INSTRUCTIONS:
+    if (instructions := count * plan.candidate.instructions) > MAX_STREAM_INSTRUCTIONS:
         raise GemmateError(
             f"a stack of {count:,} products takes about {instructions:,} instructions; "
             f"the limit is {MAX_STREAM_INSTRUCTIONS:,}"
@@ -89,10 +90,11 @@ def _compile(a: Array, b: Array, config: Config) -> Matmul:
     source = asm.input("a", a.shape, elements.activation)
     result = asm.output("c", (count, rows, channels), elements.sum)
     with asm.layer(layer.name, layer.macs):
-        describe_layer(asm, layer.kind, str(plan))
+        describe_layer(asm, layer.kind, str(plan), plan.pruning)
+        buffers = Buffers(config)
         for index, weights in enumerate(_shifted(b, b_level)):
-            one = replace(plan, layer=replace(layer, weights=weights))
-            emit_layer(asm, config, one, source[index], result[index])
+            one = replace(plan, layer=replace(plan.layer, weights=weights))
+            emit_layer(asm, config, buffers, one, source[index], result[index])
     inputs = {"a": _shifted(a, a_level).astype(elements.activation, order="C")}
     return Matmul(asm.build(), inputs, stacks, elements.sum)
 

@@ -14,13 +14,17 @@ from gemmate_hw.spec.errors import GemmateError
 
 from .emit import emit_layer
 from .lower import Layer, lower
-from .plan import LayerPlan, Plan, plan_layers
+from .plan import Chooser, LayerPlan, Plan, plan_layers
+from .planners import DEFAULT_PLANNER
+from .search.slots import Buffers
 
 MODEL_BITS = 8
 
 
-def compile_graph(graph: Graph, config: Config) -> Program:
-    return emit_plan(graph, plan_graph(graph, config))
+def compile_graph(
+    graph: Graph, config: Config, planner: str = DEFAULT_PLANNER, choose: Chooser | None = None
+) -> Program:
+    return emit_plan(graph, plan_graph(graph, config, planner, choose))
 
 
 def check_widths(config: Config) -> None:
@@ -33,21 +37,23 @@ def check_widths(config: Config) -> None:
             )
 
 
-def plan_graph(graph: Graph, config: Config) -> Plan:
+def plan_graph(
+    graph: Graph, config: Config, planner: str = DEFAULT_PLANNER, choose: Chooser | None = None
+) -> Plan:
     check_widths(config)
-    return plan_layers(lower(graph), config)
+    return plan_layers(lower(graph), config, list(graph.outputs), planner, choose)
 
 
 def emit_plan(graph: Graph, plan: Plan) -> Program:
     # A dry run, so that tensors that overfill the DRAM are refused before the slow part.
     for _ in _placed(Assembler(plan.config), graph, plan):
         pass
-    asm = Assembler(plan.config)
+    asm, buffers = Assembler(plan.config), Buffers(plan.config)
     attach_graph(asm, graph)
     for step, tensors in _placed(asm, graph, plan):
         with _blamed(step.layer), asm.layer(step.layer.name, step.layer.macs):
-            describe_layer(asm, step.layer.kind, str(step))
-            emit_layer(asm, plan.config, step, *tensors)
+            describe_layer(asm, step.layer.kind, str(step), step.pruning)
+            emit_layer(asm, plan.config, buffers, step, *tensors)
     return asm.build()
 
 

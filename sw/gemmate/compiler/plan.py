@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeAlias
 
+from gemmate.program.program import Pruning
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
-from .lower import Layer
-from .shapes import Tiling
-from .tiler import choose_tiling
+from .lower import Layer, pooled
+from .planners import DEFAULT_PLANNER
+from .search.operations import operations
+from .search.prune import Candidate, survivors
+from .search.schedule import schedule_cycles
+from .shapes import Work
+from .tiling import Loop
 
 MAX_STREAM_INSTRUCTIONS = 1_000_000
 """In a compiled program, as estimated from its plan. Tokens are not counted."""
@@ -19,14 +27,27 @@ MAX_STREAM_INSTRUCTIONS = 1_000_000
 @dataclass(frozen=True)
 class LayerPlan:
     layer: Layer
-    tiling: Tiling
-    instructions: int
-    """An estimate."""
+    candidate: Candidate
+    cycles: float
+    """Of its schedule, with the charge that settles near ties."""
+    pruning: Pruning
 
     def __str__(self) -> str:
-        order = "weights" if self.tiling.weights_outer else "inputs"
-        text = f"{self.layer.work.whole} in tiles of {self.tiling.tile}"
-        return f"{text}, {order} outer" if self.layer.work.depth else text
+        work, tiling = self.layer.work, self.candidate.tiling
+        spans = slice(0, 3), slice(3, 4), slice(4, 7)
+        loops = [x for x in tiling.order if tiling.tile[spans[x]] != work.whole[spans[x]]]
+        notes = {
+            f"by {' then '.join(Loop(x).name.lower() for x in loops)}": len(loops) > 1,
+            "padding skipped": tiling.rows.skips or tiling.columns.skips,
+            "stacked": tiling.stacked,
+            "sums spilt": tiling.spills,
+        }
+        shapes = f"{work.whole} in tiles of {tiling.tile}"
+        return ", ".join([shapes, *(note for note, holds in notes.items() if holds)])
+
+
+Chooser: TypeAlias = Callable[[Sequence[LayerPlan]], LayerPlan]
+"""Picks one of a layer's plans, which come with the shortest schedule first."""
 
 
 @dataclass(frozen=True)
@@ -37,16 +58,65 @@ class Plan:
     layers: tuple[LayerPlan, ...]
 
 
-def plan_layers(layers: Iterable[Layer], config: Config) -> Plan:
-    """Tile each layer, and stop at the one that makes the stream too long."""
-    plans, instructions = [], 0
-    for layer in layers:
-        tiling, estimate = choose_tiling(config, layer.work)
-        instructions += estimate.instructions
+def plan_layers(
+    layers: Iterable[Layer],
+    config: Config,
+    outputs: Collection[str] = (),
+    planner: str = DEFAULT_PLANNER,
+    choose: Chooser | None = None,
+) -> Plan:
+    """Keep each layer's shortest schedule. ``outputs`` are the tensors that must reach DRAM."""
+    layers = list(layers)
+    # From the estimates alone, so that too long a stream is refused before the slow part.
+    _check_length(
+        (layer, survivors(config, layer.work.simplified(), planner).candidates[0])
+        for layer in layers
+    )
+    ranked = _fused(layers, outputs, lambda layer: _ranked(config, layer, planner))
+    plans = tuple(choose(options) if choose else options[0] for options in ranked)
+    _check_length((plan.layer, plan.candidate) for plan in plans)
+    return Plan(config, plans)
+
+
+def _check_length(layers: Iterable[tuple[Layer, Candidate]]) -> None:
+    instructions = 0
+    for layer, candidate in layers:
+        instructions += candidate.instructions
         if instructions > MAX_STREAM_INSTRUCTIONS:
             raise GemmateError(
                 f"node {layer.name!r} brings the program to about {instructions:,} instructions; "
                 f"the limit is {MAX_STREAM_INSTRUCTIONS:,}. Larger buffers need fewer"
             )
-        plans.append(LayerPlan(layer, tiling, estimate.instructions))
-    return Plan(config, tuple(plans))
+
+
+def _fused(
+    layers: Sequence[Layer], outputs: Collection[str], rank: Callable[[Layer], list[LayerPlan]]
+) -> Iterator[list[LayerPlan]]:
+    """Each layer's plans. A pooling joins the convolution before it if that is shorter."""
+    uses = Counter(name for layer in layers for name in layer.tensors) + Counter(outputs)
+    index = 0
+    while index < len(layers):
+        layer, *following = layers[index : index + 2]
+        plans, index = rank(layer), index + 1
+        private = uses[layer.result] == 2  # Written once, and read once.
+        if private and following and (both := pooled(layer, *following)):
+            apart = plans[0].cycles + rank(*following)[0].cycles
+            if (together := rank(both)) and together[0].cycles < apart:
+                plans, index = together, index + 1
+        yield plans
+
+
+def _ranked(config: Config, layer: Layer, planner: str) -> list[LayerPlan]:
+    layer = replace(layer, work=layer.work.simplified())
+    pruning = survivors(config, layer.work, planner).pruning
+    return [LayerPlan(layer, *pair, pruning) for pair in _schedules(config, layer.work, planner)]
+
+
+@lru_cache(maxsize=1024)
+def _schedules(config: Config, work: Work, planner: str) -> list[tuple[Candidate, float]]:
+    timed = [
+        (each, schedule_cycles(config, each, operations(work, each)) + each.charge_cycles)
+        for each in survivors(config, work, planner).candidates
+        if each.instructions <= MAX_STREAM_INSTRUCTIONS
+    ]
+    return sorted(timed, key=lambda pair: pair[1])

@@ -1,4 +1,4 @@
-"""The shape of a layer's work, and the ways to cut it into tiles.
+"""The shape of a layer's work.
 
 Every layer slides a window over an NHWC image. A dense layer, an addition and a transpose are
 the cases in which the window is one pixel.
@@ -7,16 +7,31 @@ the cases in which the window is one pixel.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from gemmate.graph.model import window_span
+from gemmate_hw.spec.arithmetic import Array
+
+_Count = TypeVar("_Count", int, Array)
 
 
-def ceil_div(value: int, divisor: int) -> int:
+def ceil_div(value: _Count, divisor: _Count | int) -> _Count:
     return -(-value // divisor)
+
+
+def cut(extent: int, size: int) -> list[range]:
+    """Parts of ``size``, and what is left."""
+    return [range(start, min(start + size, extent)) for start in range(0, extent, size)]
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def within(part: range, whole: range) -> slice:
+    """Where ``part`` lies in an array that holds ``whole``."""
+    return slice(part.start - whole.start, part.stop - whole.start)
 
 
 class Axis(NamedTuple):
@@ -70,6 +85,14 @@ class Tile(NamedTuple):
         return f"{'x'.join(map(str, self[:4]))} over {'x'.join(map(str, self[4:]))}"
 
 
+class Pooling(NamedTuple):
+    """A pooling that takes a convolution's output without its going to DRAM."""
+
+    rows: Axis
+    columns: Axis
+    scaled: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Work:
     """All that tiling needs to know of a layer. Layers of equal work get the same tiling."""
@@ -88,6 +111,14 @@ class Work:
     """The output is sums, not activations."""
     transposed: bool = False
     """The output is stored with its columns and channels swapped."""
+    pool: Pooling | None = None
+    joined_row: int = 0
+    """Where the image's rows have been joined into one, the outputs that each had."""
+
+    @property
+    def row(self) -> int:
+        """Outputs in a row of the image."""
+        return self.joined_row or self.columns.outputs
 
     @property
     def input_shape(self) -> tuple[int, int, int, int]:
@@ -101,79 +132,22 @@ class Work:
     def whole(self) -> Tile:
         return Tile(*self.output_shape, self.rows.taps, self.columns.taps, self.depth or 1)
 
-
-class Block(NamedTuple):
-    """A rectangle of a :class:`Layout`'s grid, and the pixel at its corner (``None``: padding)."""
-
-    major: slice
-    minor: slice
-    pixel: int | None
-
-
-class Layout(NamedTuple):
-    """How one axis of the image lies in an input tile, as a grid of two axes.
-
-    With a ``step``, the grid is every ``step``-th pixel from the tile's first tap to its last,
-    by 1, and windows share pixels. With none, it is outputs by taps, which skips any gap.
-    """
-
-    axis: Axis
-    step: int | None
-
-    @staticmethod
-    def tightest(axis: Axis, outputs: int, taps: int) -> Layout:
-        step = math.gcd(axis.stride * (outputs > 1), axis.dilation * (taps > 1)) or 1
-        shared = Layout(axis, step)
-        return shared if shared.grid(outputs, taps)[0] <= outputs * taps else Layout(axis, None)
-
-    @property
-    def pitches(self) -> tuple[int, int]:
-        """Pixels between neighbours on each axis of the grid."""
-        return (self.step, 1) if self.step else (self.axis.stride, self.axis.dilation)
-
-    @property
-    def taps_adjacent(self) -> bool:
-        return self.step in (None, self.axis.dilation)
-
-    def grid(self, outputs: int, taps: int) -> tuple[int, int]:
-        if self.step is None:
-            return outputs, taps
-        last = (outputs - 1) * self.axis.stride + (taps - 1) * self.axis.dilation
-        return last // self.step + 1, 1
-
-    def blocks(self, outputs: range, taps: range) -> Iterator[Block]:
-        """Rectangles that cover the grid, each wholly in the image or wholly in the padding."""
-        axis = self.axis
-        first = outputs.start * axis.stride + taps.start * axis.dilation - axis.pad
-        majors, minors = self.grid(len(outputs), len(taps))
-        major_pitch, minor_pitch = self.pitches
-
-        def inside(minor: int) -> tuple[int, int]:
-            start = first + minor * minor_pitch
-            low = max(ceil_div(-start, major_pitch), 0)
-            high = min(ceil_div(axis.pixels - start, major_pitch), majors)
-            return (low, high) if low < high else (0, 0)
-
-        for (low, high), group in groupby(range(minors), inside):
-            members = list(group)
-            minor = slice(members[0], members[-1] + 1)
-            corner = first + low * major_pitch + minor.start * minor_pitch
-            for start, stop, pixel in ((0, low, None), (low, high, corner), (high, majors, None)):
-                if start < stop:
-                    yield Block(slice(start, stop), minor, pixel)
-
-
-class Tiling(NamedTuple):
-    """One way to run some work. Tiles at the far edges are smaller than ``tile``."""
-
-    tile: Tile
-    rows: Layout
-    columns: Layout
-    weights_outer: bool
-    """Whether the loop over output channels lies outside those over pixels."""
-
-    def weight_rows(self, kernel_rows: int, kernel_columns: int, depth: int) -> tuple[int, int]:
-        """The runs of adjacent inputs that one output sums: how many, and their length."""
-        if self.columns.taps_adjacent:
-            return kernel_rows, kernel_columns * depth
-        return kernel_rows * kernel_columns, depth
+    def simplified(self) -> Work:
+        """The same work on the same bytes, with fewer and longer loops."""
+        if self.transposed or self.pool:
+            return self
+        rows, columns = self.rows, self.columns
+        pixels, line = rows.pixels * columns.pixels, replace(self, images=1, rows=ONE_PIXEL)
+        if rows.is_pointwise and columns.is_pointwise:
+            if self.depth:
+                joined = Axis.pointwise(self.images * pixels)
+                return replace(line, columns=joined, joined_row=columns.pixels)
+            return replace(line, columns=ONE_PIXEL, channels=math.prod(self.input_shape))
+        if rows.is_global and columns.is_global:
+            if self.depth:
+                batch = Axis.pointwise(self.images)
+                return replace(line, columns=batch, joined_row=1, depth=pixels * self.depth)
+            return replace(self, rows=ONE_PIXEL, columns=Axis(pixels, 1, taps=pixels))
+        if columns.is_pointwise and columns.pixels == 1:
+            return replace(self, rows=ONE_PIXEL, columns=rows, joined_row=1)
+        return self

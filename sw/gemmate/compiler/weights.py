@@ -10,7 +10,7 @@ import numpy as np
 from gemmate.program.elements import NIBBLE_BITS, Elements
 from gemmate_hw.spec.arithmetic import Array
 
-from .shapes import Tiling
+from .tiling import Tiling
 
 WeightKey: TypeAlias = tuple[range, ...]
 """A tile's channels, kernel rows, kernel columns and depth."""
@@ -27,7 +27,8 @@ def weight_tiles(
     for key in keys:
         channels, *reduction = key
         runs, length = tiling.weight_rows(*map(len, reduction))
-        tile = weights[slices(key)].reshape(len(channels), runs, length)
+        tile = weights[slices(key)]
+        tile = (tile.swapaxes(1, 2) if tiling.stacked else tile).reshape(-1, runs, length)
         if zero_points is not None:
             levels = zero_points[channels.start : channels.stop, None, None]
             tile = np.concatenate([tile, levels.repeat(length, 2)], 1)

@@ -22,7 +22,7 @@ from .handles import Handle, view_of
 from .hazards import Task
 from .labels import Label
 from .memory import Memory
-from .program import Image, Layer, Program
+from .program import Image, Layer, Program, Pruning
 from .tokens import link
 from .views import View
 
@@ -298,11 +298,19 @@ def whole_buffer(assembler: Assembler, buffer: Buffer, shape: Sequence[int]) -> 
     return handle
 
 
-def describe_layer(assembler: Assembler, kind: str, plan: str) -> None:
-    """Give the open layer its kind and its one-line plan."""
+def placed_tile(
+    assembler: Assembler, buffer: Buffer, start: int, shape: Sequence[int], dtype: Any, name: str
+) -> Handle:
+    """A tile at a byte address of the caller's choosing. It is not to be freed."""
+    dtype = assembler._elements.dtypes[buffer][0] if dtype is None else dtype
+    return assembler._new(assembler._memory.tile(buffer, tuple(shape), dtype, name, start))
+
+
+def describe_layer(assembler: Assembler, kind: str, plan: str, pruning: Pruning) -> None:
+    """Give the open layer its kind, its one-line plan, and the search that led to it."""
     if assembler._open is None:
         raise GemmateError("no layer is open")
-    assembler._open = replace(assembler._open, kind=kind, plan=plan)
+    assembler._open = replace(assembler._open, kind=kind, plan=plan, pruning=pruning)
 
 
 def attach_graph(assembler: Assembler, graph: Graph) -> None:

@@ -26,7 +26,7 @@ from .arguments import choice, dtype_of, integer, shape_of, text
 from .checker import check
 from .labels import labels_from_json, labels_to_json
 from .memory import check_ports
-from .program import MAX_REGION_BYTES, SCRATCH_REGION, Image, Layer, Program, Region
+from .program import MAX_REGION_BYTES, SCRATCH_REGION, Image, Layer, Program, Pruning, Region
 from .symbolic import task_from_dict, task_to_dict
 from .tokens import link
 
@@ -129,12 +129,13 @@ def _spans(spans: Any, size_bytes: int) -> tuple[tuple[int, int], ...]:
 
 
 def _layer(values: dict[str, Any]) -> Layer:
-    for key, value in values.items():
+    pruning = values.pop("pruning", {})
+    for key, value in (*values.items(), *pruning.items()):
         if key in ("name", "kind", "plan"):
             text(f"a layer's {key}", value)
         else:
             integer(f"a layer's {key}", value, _COUNT)
-    return Layer(**values)
+    return Layer(**values, pruning=Pruning(**pruning))
 
 
 def _check_layers(image: Image) -> None:

@@ -93,8 +93,14 @@ class Memory:
         return _dense(place, shape, dtype)
 
     def tile(
-        self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype[Any], name: str | None
+        self,
+        buffer: Buffer,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        name: str | None,
+        start: int | None = None,
     ) -> View:
+        """With a ``start``, the caller manages the buffer, and never frees the tile."""
         elements, kind = self._elements, f"{buffer.name.lower()} tile"
         if dtype not in elements.dtypes[buffer]:
             allowed = " or ".join(map(dtype_name, elements.dtypes[buffer]))
@@ -106,7 +112,10 @@ class Memory:
         stored = [*shape[:-1], round_up(shape[-1], elements.unit_bytes(buffer, dtype) // pitch)]
         if lanes:
             stored[0] = -(-shape[0] // lanes)
-        start, stop = self._rings[buffer].take(math.prod(stored) * pitch)
+        size_bytes = math.prod(stored) * pitch
+        start, stop = (
+            self._rings[buffer].take(size_bytes) if start is None else (start, start + size_bytes)
+        )
         place = Allocation(
             owner=self, name=name, kind=kind, start=start, stop=stop, buffer=buffer, lanes=lanes
         )

@@ -55,6 +55,19 @@ class Region:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """What became of the tilings that the planner enumerated for a layer."""
+
+    overflow: int = 0
+    baseline: int = 0
+    """Left out by the rules of a baseline planner."""
+    underfill: int = 0
+    bursts: int = 0
+    starve: int = 0
+    scheduled: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     """Tasks ``start`` up to ``stop``. A *task* is any instruction but a token."""
 
@@ -66,6 +79,15 @@ class Layer:
     """1 if the layer's last store is marked; 0 if it has no store."""
     start: int
     stop: int
+    pruning: Pruning = Pruning()
+
+    @property
+    def tilings(self) -> int:
+        return sum(vars(self.pruning).values())
+
+    @property
+    def pruned(self) -> int:
+        return self.tilings - self.pruning.scheduled
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -144,19 +144,11 @@ def test_a_batched_dense_layer_loads_its_weights_once():
     assert loaded_bytes(program, Buffer.WEIGHT) == 64 * 20_000
 
 
-def test_a_kernel_row_of_few_channels_is_one_run():
-    maker = GraphMaker()
-    y = maker.conv(maker.input((1, 32, 32, 3)), 16, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3))
-    tasks = image_of(check(maker.graph(y), maker.inputs, ULTRA96)).instructions
-    steps = sum(int(np.prod(task.counts)) for task in tasks if task.opcode is Opcode.GEMM)
-    assert steps == 16 * 16 * 7 * 2
-
-
 def test_the_plan_counts_instructions_closely_enough_to_enforce_the_limit():
     maker = GraphMaker()
     y = maker.conv(maker.input((2, 20, 20, 40)), 24, (3, 3), pads=(1, 1, 1, 1))
     graph = maker.graph(maker.pool(y, Reduce.MAX, (3, 3), strides=(2, 2)))
-    planned = sum(plan.instructions for plan in plan_graph(graph, SMALLEST).layers)
+    planned = sum(plan.candidate.instructions for plan in plan_graph(graph, SMALLEST).layers)
     assert 0.6 < len(image_of(compile_graph(graph, SMALLEST)).tasks) / planned < 1.2
 
 

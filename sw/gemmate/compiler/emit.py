@@ -215,12 +215,9 @@ class _Emitter:
         pool = self._layer.pool
         assert pool
         out = self._new(op, Operand.OUTPUT, [len(part) for part in op.tile])
-        how = {
-            "zero_point": pool.zero_point,
-            "epilogue": self._rescaling(op, pool, Operand.POOL_SCALE),
-        }
-        for part in self._pool_windows(op.tile).parts(self._tile(op, Operand.POOL_INPUT)):
-            self._asm.alu(out[part.outputs], part.x, pool.reduce.name.lower(), **how)
+        epilogue, reduce = self._rescaling(op, pool, Operand.POOL_SCALE), pool.reduce.name.lower()
+        for x, outputs, _ in self._pool_windows(op.tile).parts(self._tile(op, Operand.POOL_INPUT)):
+            self._asm.alu(out[outputs], x, reduce, zero_point=pool.zero_point, epilogue=epilogue)
 
     def _windows(self, tile: Ranges) -> Windows:
         images, rows, columns, channels, kernel_rows, kernel_columns, depth = tile

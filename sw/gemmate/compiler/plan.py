@@ -18,7 +18,6 @@ from .search.operations import operations
 from .search.prune import Candidate, survivors
 from .search.schedule import schedule_cycles
 from .shapes import Work
-from .tiling import Loop
 
 MAX_STREAM_INSTRUCTIONS = 1_000_000
 """In a compiled program, as estimated from its plan. Tokens are not counted."""
@@ -34,10 +33,9 @@ class LayerPlan:
 
     def __str__(self) -> str:
         work, tiling = self.layer.work, self.candidate.tiling
-        spans = slice(0, 3), slice(3, 4), slice(4, 7)
-        loops = [x for x in tiling.order if tiling.tile[spans[x]] != work.whole[spans[x]]]
+        loops = [x for x in tiling.order if x.of(tiling.tile) != x.of(work.whole)]
         notes = {
-            f"by {' then '.join(Loop(x).name.lower() for x in loops)}": len(loops) > 1,
+            f"by {' then '.join(x.name.lower() for x in loops)}": len(loops) > 1,
             "padding skipped": tiling.rows.skips or tiling.columns.skips,
             "stacked": tiling.stacked,
             "sums spilt": tiling.spills,

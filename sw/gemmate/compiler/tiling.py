@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import IntEnum
 from itertools import permutations
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from .layouts import Layout
 from .shapes import Tile
+
+_T = TypeVar("_T")
 
 
 class Loop(IntEnum):
@@ -17,6 +20,10 @@ class Loop(IntEnum):
     CHANNELS = 1
     """Of the output."""
     REDUCTION = 2
+
+    def of(self, tile: Sequence[_T]) -> Sequence[_T]:
+        """The fields of a :class:`Tile` that this loop moves along."""
+        return (tile[:3], tile[3:4], tile[4:])[self]
 
 
 Order: TypeAlias = tuple[Loop, ...]

@@ -48,8 +48,8 @@ class CostModel:
         self._tilings, self._work, self._footprints = tilings, tilings.work, footprints
         self._lanes = lanes_of(config, tilings.work)
         pairs = zip(tilings.work.whole, tilings.tile, strict=True)
-        n, h, w, c, kh, kw, k = (whole / part for whole, part in pairs)
-        self._volumes = n * h * w, c, kh * kw * k
+        ratios = [whole / part for whole, part in pairs]
+        self._volumes = [math.prod(loop.of(ratios)) for loop in Loop]
 
     def demands(self) -> dict[Action, Demand]:
         t, work, item = self._tilings, self._work, self._geometry.element_bytes

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.bitfields import WORD_BYTES
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
@@ -31,16 +30,18 @@ _MOVED = {action: operand for operand, action in LOADS.items()} | {
 
 
 class Estimate(NamedTuple):
-    cycles: Array
-    array_cycles: Array
-    transfer_cycles: Array
+    """Each field has an item for each tiling."""
+
+    cycles: Any
+    array_cycles: Any
+    transfer_cycles: Any
     """Of the DRAM, or of the busiest port."""
-    useful_cycles: Array
+    useful_cycles: Any
     """Of the DRAM, were it paid for bytes and not for lines."""
-    code_share: Array
+    code_share: Any
     """The lines of instructions, for each line of data."""
-    instructions: Array
-    charge_cycles: Array
+    instructions: Any
+    charge_cycles: Any
     """Added to the cycles before plans are compared, to settle near ties."""
 
 

@@ -39,20 +39,18 @@ def operations(work: Work, candidate: Candidate) -> list[Operation]:
     return _Builder(work, candidate).build()
 
 
+def _trips(whole: Sequence[int], tile: Sequence[int]) -> list[tuple[Ranges, float]]:
+    """The ranges of each trip of a loop, and their share of a full tile's."""
+    trips = product(*map(cut, whole, tile))
+    return [(ranges, math.prod(map(len, ranges)) / math.prod(tile)) for ranges in trips]
+
+
 class _Builder:
     def __init__(self, work: Work, candidate: Candidate) -> None:
         self._work, self._tiling = work, candidate.tiling
         self._spaces, tile = candidate.spaces, candidate.tiling.tile
         self._slots = {name: Slots(name, space.slots) for name, space in candidate.spaces.items()}
-        cuts = list(map(cut, work.whole, tile))
-        self._parts = [
-            [
-                (ranges, math.prod(map(len, ranges)) / math.prod(tile[loops]))
-                for ranges in product(*cuts[loops])
-            ]
-            for loops in (slice(0, 3), slice(3, 4), slice(4, 7))
-        ]
-        """For each :class:`Loop`, the ranges of each trip, and their share of a full tile's."""
+        self._parts = [_trips(loop.of(work.whole), loop.of(tile)) for loop in Loop]
         self._operations: list[Operation] = []
         self._chunks_done: Counter[tuple[int, int]] = Counter()
         self._spilt: dict[tuple[int, int], int] = {}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -146,9 +147,8 @@ class Tilings:
     @cached_property
     def trips(self) -> list[Array]:
         """Of each :class:`Loop`."""
-        pairs = zip(self.work.whole, self.tile, strict=True)
-        n, h, w, c, kh, kw, k = (-(-whole // part) for whole, part in pairs)
-        return [n * h * w, c, kh * kw * k]
+        counts = [-(-whole // part) for whole, part in zip(self.work.whole, self.tile, strict=True)]
+        return [reduce(np.multiply, loop.of(counts)) for loop in Loop]
 
     def inside(self, inner: Loop, outer: Loop) -> Array:
         nested: Array = _DEPTHS[:, inner] > _DEPTHS[:, outer]
@@ -205,9 +205,9 @@ def enumerate_tilings(config: Config, work: Work) -> Tilings:
     places = _places(config, work, cuts, kernels, _sizes(whole.images, 1, most))
     channels = _sizes(whole.channels, lanes_of(config, work), most)
     depths = _sizes(whole.depth, config.block_in, capacity(Buffer.INPUT))
-    place, *sizes = map(np.ravel, np.meshgrid(np.arange(len(places[0])), channels, depths))
+    place, channel, depth = _product(range(len(places[0])), channels, depths)
     row, column, images, stacked = (facts[place] for facts in places)
-    return Tilings(work, cuts, row, column, images, stacked, *sizes, order=np.zeros_like(row))
+    return Tilings(work, cuts, row, column, images, stacked, channel, depth, np.zeros_like(row))
 
 
 def _places(
@@ -218,18 +218,23 @@ def _places(
     batches: list[int],
 ) -> list[Array]:
     """The cuts that go together: a row's, a column's, the images, and whether it is stacked."""
-    choices = *(np.arange(len(axis.cuts)) for axis in cuts), batches, [False, True]
-    row, column, images, stacked = map(np.ravel, np.meshgrid(*choices))
-    rows, columns, whole = cuts[0].at(row), cuts[1].at(column), work.whole
-    keys = rows.taps * (whole.kernel_columns + 1) + columns.taps
-    keep = np.isin(keys, [height * (whole.kernel_columns + 1) + width for height, width in kernels])
-    keep &= (images == 1) | (rows.outputs == whole.rows) & (columns.outputs == whole.columns)
+    whole, (down, across) = work.whole, (axis.side.taps for axis in cuts)
+    pairs = [_product(np.flatnonzero(down == h), np.flatnonzero(across == w)) for h, w in kernels]
+    row, column = np.concatenate(pairs, axis=1)
+    pair, images, stacked = _product(range(len(row)), batches, [False, True])
+    row, column = row[pair], column[pair]
+    rows, columns = cuts[0].at(row), cuts[1].at(column)
+    keep = (images == 1) | (rows.outputs == whole.rows) & (columns.outputs == whole.columns)
     stacks = _may_stack(config, work) & ~rows.shared & (rows.taps > 1) & columns.adjacent
     keep &= ~stacked | stacks & ~rows.skips & ~columns.skips
     if can_skip_padding(work.rows):
         # Rows are cheaper to skip than columns, whose bands cut every row of a tile.
         keep &= ~columns.skips | rows.skips | (rows.taps < whole.kernel_rows)
     return [facts[keep] for facts in (row, column, images, stacked)]
+
+
+def _product(*choices: Sequence[int] | Array) -> list[Array]:
+    return [grid.ravel() for grid in np.meshgrid(*choices, indexing="ij")]
 
 
 def _may_stack(config: Config, work: Work) -> bool:

@@ -16,6 +16,7 @@ from PIL import Image
 import gemmate
 from configs import TINY
 from gemmate.cli.main import main
+from gemmate.compiler.cycles.model import predict
 from gemmate.flows import bench
 from gemmate.tools.cache import CACHE_VARIABLE
 from onnx_models import QdqModel, lsb_error, residual_net, run_onnxruntime
@@ -74,7 +75,6 @@ def test_run_reports_what_the_rtl_counted(cli):
     assert lsb_error(NET.scales, outputs, run_onnxruntime(NET.proto(), NET.inputs)) <= 4
     expected = {
         "cycles": result.cycles,
-        "predicted_cycles": None,
         "milliseconds": pytest.approx(result.cycles / TINY.clock_mhz / 1000),
         "macs": NET_MACS,
         "utilization": pytest.approx(NET_MACS / 16 / result.cycles),
@@ -98,6 +98,26 @@ def test_memory_replaces_the_configs(cli):
     )
     assert (usual["config"]["memory"], ideal["config"]["memory"]) == ("ultra96", "ideal")
     assert ideal["cycles"] < usual["cycles"]
+
+
+@pytest.mark.parametrize(
+    ("line", "memory"),
+    [
+        ("compile net.onnx -o net.gmx --config ideal.toml", "ideal"),
+        ("inspect net.gmx", "ultra96"),
+        ("inspect net.gmx --config ideal.toml", "ideal"),
+        ("run net.gmx --input x.npy", "ultra96"),
+        ("run net.gmx --input x.npy --device golden --memory zcu104", "zcu104"),
+    ],
+)
+def test_cycles_are_predicted_for_the_memory_that_is_named(cli, tmp_path, line, memory):
+    (tmp_path / "ideal.toml").write_text('base = "tiny"\nmemory = "ideal"')
+    report, text = json.loads(cli(f"{line} --json").out), cli(line).out
+    prediction = predict(gemmate.load("net.gmx"), memory)
+    expected = [part.cycles for part in (*prediction.layers, prediction)]
+    assert [part["predicted_cycles"] for part in (*report["layers"], report)] == expected
+    assert [cycles for cycles in expected if f"{cycles:,}" not in text.split()] == []
+    assert report["config"]["memory"] == memory and f"with the {memory} memory" in text
 
 
 def test_golden_needs_no_tools_and_reports_no_time(cli, monkeypatch, tmp_path):
@@ -152,6 +172,12 @@ MISTAKES = {
     "run net.gmx --input x.npy --output x.npy": (1, "this command reads it"),
     "run net.gmx --input x.npy --output y.txt": (1, "must end in .npz"),
     "run net.gmx --input x.npy --output absent/y.npz": (1, "no folder absent"),
+    "run net.gmx --input x.npy --trace t --device golden": (2, "--trace needs the RTL"),
+    "run net.gmx --input x.npy --report r.html --device golden": (2, "--report needs the RTL"),
+    "run net.gmx --input x.npy --trace net.gmx": (1, "this command reads it"),
+    "run net.gmx --input x.npy --trace absent/t.json": (1, "no folder absent"),
+    "run net.gmx --input x.npy --trace r.html --report ./r.html": (1, "two options name it"),
+    "run net.gmx --input x.npy --report r.txt": (1, "must end in .html"),
     "compile net.onnx -o net.onnx": (1, "this command reads it"),
     "compile x.npy -o net.gmx": (1, "x.npy"),
     "compile net.onnx -o net.gmx --config ultra69": (1, "neither a file nor a preset"),

@@ -1,26 +1,25 @@
-"""A run that also records the RTL's signals."""
+"""Recording the RTL's signals in a part of a job."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from gemmate.devices.backend import Fault, Hang, Mismatch, Progress
+from gemmate.devices.backend import Progress
 from gemmate.devices.layout import Layout
-from gemmate.devices.verilator.backend import VerilatorBackend
 from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.replay import Replay
-from gemmate.graph.ports import inputs_to_device
 from gemmate.program.program import Image, Program, image_of
+from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
+from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import Stage
 
 from . import recorder
-from .result import Result, result_of
+from .result import Result
 
 
 class Bars(Protocol):
@@ -61,43 +60,32 @@ class Window:
         return range(*replay.times([(Stage.STORE, count) for count in stores], limit))
 
 
-def run_with_waves(
-    program: Program,
-    inputs: Mapping[str, Any],
-    config: Config,
-    path: Path,
-    window: Window,
-    check: bool,
-    bars: Bars,
-) -> tuple[Result, range]:
-    """Run a job on the fast simulator, and then up to the window's end on one that traces.
+class Waves:
+    """Runs a job again, up to the window's end, on a simulator that traces."""
 
-    A job that goes wrong is recorded too, but in ``NAME.failed.fst``, which leaves ``path`` alone.
-    """
-    arrays = inputs_to_device(program.inputs, inputs)
-    dram = Layout(program).dram(arrays)
+    def __init__(self, program: Program, config: Config, path: Path, window: Window) -> None:
+        self._layout, self._config, self._path, self._window = Layout(program), config, path, window
 
-    def record(target: Path, cycles: range) -> None:
+    def record(self, inputs: Mapping[str, Array], result: Result, bars: Bars) -> range:
+        """Of a job that ended well. Gives the cycles recorded."""
+        cycles = self._window.of_result(result)
+        self._write(self._layout.dram(inputs), self._path, cycles, bars)
+        return cycles
+
+    def record_failure(self, inputs: Mapping[str, Array], limit: int, bars: Bars) -> str | None:
+        """Of a job that went wrong, in ``NAME.failed.fst``. Says where they are, if any."""
+        dram = self._layout.dram(inputs)
+        replay = Replay(self._config, harness_library(self._config), dram)
+        if not (cycles := self._window.of_failure(replay, limit)):
+            return None
+        path = self._path.with_suffix(f".failed{self._path.suffix}")
+        self._write(dram, path, cycles, bars)
+        return f"the waves of cycles {cycles.start} to {cycles.stop} are in {path}"
+
+    def _write(self, dram: Array, path: Path, cycles: range, bars: Bars) -> None:
         with bars("Recording", before="Starting the simulator that records waves") as bar:
-            recorder.record(config, harness_library(config, trace=True), dram, target, cycles, bar)
-
-    try:
-        with bars("Running", before="Starting the simulator") as bar:
-            library = harness_library(config)
-            with closing(VerilatorBackend(config, library)) as backend:
-                execute = backend.check if check else backend.execute
-                result = result_of(program, execute(program, arrays, bar))
-    except (Fault, Hang, Mismatch) as error:
-        cycles = window.of_failure(Replay(config, library, dram), backend.elapsed_cycles)
-        if not cycles:
-            raise
-        target = path.with_suffix(f".failed{path.suffix}")
-        record(target, cycles)
-        note = f"the waves of cycles {cycles.start} to {cycles.stop} are in {target}"
-        raise GemmateError(f"{error}{LIST_BREAK}{note}") from None
-    cycles = window.of_result(result)
-    record(path, cycles)
-    return result, cycles
+            library = harness_library(self._config, trace=True)
+            recorder.record(self._config, library, dram, path, cycles, bar)
 
 
 def _layer_number(image: Image, wanted: str) -> int:

@@ -19,7 +19,7 @@ from .text import print_json
 def command(path: Path, config: Config, as_json: bool) -> None:
     """Print a program's summary and disassembly.
 
-    With --config, first check that the program runs on that accelerator.
+    With --config, check that the program runs on that accelerator, and predict its cycles there.
     """
     from gemmate.api.device import check_hardware
     from gemmate.api.programs import load
@@ -29,9 +29,9 @@ def command(path: Path, config: Config, as_json: bool) -> None:
 
     with spinner("Reading the program"):
         program = load(path)
-        if config_was_given():
-            check_hardware(program.config, config, str(path))
-        report, disassembly = program_report(program), program.disassemble()
+        config = config if config_was_given() else program.config
+        check_hardware(program.config, config, str(path))
+        report, disassembly = program_report(program, config), program.disassemble()
     if as_json:
         print_json(report | {"disassembly": disassembly})
     else:

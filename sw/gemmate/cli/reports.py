@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from gemmate.api.result import Result
+from gemmate.compiler.cycles.model import Prediction, predict
 from gemmate.flows.measures import milliseconds, traffic_bytes, utilization
 from gemmate.graph.ports import Port
 from gemmate.program.program import CONSTANTS_REGION, SCRATCH_REGION, Program, image_of
@@ -18,43 +19,57 @@ from .display import print_table
 from .text import print_line
 
 
-def program_report(program: Program) -> dict[str, Any]:
-    image = image_of(program)
+def program_report(program: Program, config: Config | None = None) -> dict[str, Any]:
+    """The prediction is for a device of ``config``, by default the program's."""
+    image, prediction = image_of(program), predict(program, config=config)
     return {
-        "config": config_to_dict(program.config),
+        "config": config_to_dict(config or program.config),
         "inputs": _ports(program.inputs),
         "outputs": _ports(program.outputs),
         "macs": sum(layer.macs for layer in image.layers),
+        "predicted_cycles": prediction.cycles,
         "instructions": len(image.instructions),
         "code_bytes": len(image.code),
         "constant_bytes": image.regions[CONSTANTS_REGION].size_bytes,
         "scratch_bytes": image.regions[SCRATCH_REGION].size_bytes,
         "layers": [
-            {"name": layer.name, "kind": layer.kind, "macs": layer.macs, "plan": layer.plan}
-            for layer in image.layers
+            {
+                "name": layer.name,
+                "kind": layer.kind,
+                "macs": layer.macs,
+                "predicted_cycles": predicted.cycles,
+                "plan": layer.plan,
+            }
+            for layer, predicted in zip(image.layers, prediction.layers, strict=True)
         ],
     }
 
 
 def print_program_report(report: Mapping[str, Any]) -> None:
     rows = [
-        (str(number), layer["name"], layer["kind"], f"{layer['macs']:,}", layer["plan"])
+        (str(number), layer["name"], layer["kind"], *_predicted_cells(layer), layer["plan"])
         for number, layer in enumerate(report["layers"])
     ]
     if rows:
-        print_table(("#", "Layer", "Kind", "MACs", "Plan"), rows, numeric=("#", "MACs"))
+        columns = ("#", "Layer", "Kind", *_PREDICTED_COLUMNS, "Plan")
+        print_table(columns, rows, numeric=("#", *_PREDICTED_COLUMNS))
         click.echo()
     for side in ("input", "output"):
         for name, port in report[f"{side}s"].items():
             print_line(f"{side} {name}: {port['dtype']} {port['shape']}")
-    click.echo(f"{report['macs']:,} MACs on a {_array(report['config'])} array")
+    click.echo(
+        f"{report['macs']:,} MACs in {report['predicted_cycles']:,} cycles, "
+        f"as predicted for {describe(report['config'])}"
+    )
     click.echo(
         f"{report['instructions']:,} instructions in {report['code_bytes']:,} bytes, "
         f"{report['constant_bytes']:,} bytes of constants, {report['scratch_bytes']:,} of scratch"
     )
 
 
-def run_report(device: str, config: Config, program: Program, result: Result) -> dict[str, Any]:
+def run_report(
+    device: str, config: Config, program: Program, result: Result, prediction: Prediction
+) -> dict[str, Any]:
     """On a device that keeps no time, every measured figure is ``None``."""
     macs = sum(layer.macs for layer in result.layers)
     return {
@@ -62,7 +77,7 @@ def run_report(device: str, config: Config, program: Program, result: Result) ->
         "config": config_to_dict(config),
         "outputs": _ports(program.outputs),
         "cycles": result.cycles,
-        "predicted_cycles": None,
+        "predicted_cycles": prediction.cycles,
         "milliseconds": milliseconds(result.cycles, config),
         "macs": macs,
         "utilization": utilization(macs, result.cycles, config),
@@ -70,24 +85,37 @@ def run_report(device: str, config: Config, program: Program, result: Result) ->
         "write_bytes": traffic_bytes(result.counters, "write"),
         "host_ops": [],  # The compiler refuses a node that the accelerator cannot run.
         "layers": [
-            asdict(layer) | {"utilization": utilization(layer.macs, layer.cycles, config)}
-            for layer in result.layers
+            {
+                **asdict(layer),
+                "predicted_cycles": predicted.cycles,
+                "utilization": utilization(layer.macs, layer.cycles, config),
+            }
+            for layer, predicted in zip(result.layers, prediction.layers, strict=True)
         ],
         "counters": result.counters,
     }
 
 
 def print_run_report(report: Mapping[str, Any]) -> None:
-    if report["cycles"] is None:
-        click.echo(f"{report['macs']:,} MACs; the {report['device']} device counts no cycles")
-        return
+    config, timed = report["config"], report["cycles"] is not None
+    columns = (*CYCLE_COLUMNS, "Predicted") if timed else _PREDICTED_COLUMNS
+
+    def cells(figures: Mapping[str, Any]) -> tuple[str, ...]:
+        macs, predicted = _predicted_cells(figures)
+        return (*cycle_cells(figures), predicted) if timed else (macs, predicted)
+
     rows = [
-        (str(number), layer["name"], layer["kind"], *cycle_cells(layer))
+        (str(number), layer["name"], layer["kind"], *cells(layer))
         for number, layer in enumerate(report["layers"])
     ]
-    rows.append(("", "All", "", *cycle_cells(report)))
-    print_table(("#", "Layer", "Kind", *CYCLE_COLUMNS), rows, numeric=("#", *CYCLE_COLUMNS))
-    config = report["config"]
+    rows.append(("", "All", "", *cells(report)))
+    print_table(("#", "Layer", "Kind", *columns), rows, numeric=("#", *columns))
+    if not timed:
+        click.echo(
+            f"\nThe {report['device']} device counts no cycles. "
+            f"These are predicted for {describe(config)}"
+        )
+        return
     click.echo(
         f"\nSimulated on {describe(config)}: "
         f"{report['milliseconds']:,.3f} ms at {config['clock_mhz']:g} MHz"
@@ -96,6 +124,7 @@ def print_run_report(report: Mapping[str, Any]) -> None:
 
 
 CYCLE_COLUMNS = ("MACs", "Cycles", "Utilization")
+_PREDICTED_COLUMNS = ("MACs", "Predicted")
 
 
 def cycle_cells(figures: Mapping[str, Any]) -> tuple[str, str, str]:
@@ -107,11 +136,11 @@ def cycle_cells(figures: Mapping[str, Any]) -> tuple[str, str, str]:
 def describe(config: Mapping[str, Any]) -> str:
     """What a cycle figure must be quoted with."""
     memory = config["memory"] if isinstance(config["memory"], str) else "config's own"
-    return f"a {_array(config)} array with the {memory} memory"
+    return f"a {config['block_in']}x{config['block_out']} array with the {memory} memory"
 
 
-def _array(config: Mapping[str, Any]) -> str:
-    return f"{config['block_in']}x{config['block_out']}"
+def _predicted_cells(figures: Mapping[str, Any]) -> tuple[str, str]:
+    return f"{figures['macs']:,}", f"{figures['predicted_cycles']:,}"
 
 
 def _ports(ports: Mapping[str, Port]) -> dict[str, Any]:

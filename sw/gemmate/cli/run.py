@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.errors import GemmateError
 
 from .options import FILE, check_output, config_option, config_was_given, json_option, memory_option
 from .text import print_json, print_line
@@ -51,6 +53,14 @@ _TOP_VALUES = 5
     callback=lambda _context, _option, text: None if text is None else _cycle_range(text),
     help="With --waves: only these cycles of the job. Either end may be left out.",
 )
+@click.option("--trace", metavar="FILE", type=FILE, help="Write a Perfetto trace of the RTL.")
+@click.option(
+    "--report",
+    "page",
+    metavar="FILE.html",
+    type=FILE,
+    help="Write a page of each layer's cycles, traffic and waits in the RTL.",
+)
 @memory_option
 @config_option
 @json_option
@@ -63,6 +73,8 @@ def command(
     waves: Path | None,
     layer: str | None,
     cycles: tuple[int, int | None] | None,
+    trace: Path | None,
+    page: Path | None,
     memory: str | None,
     config: Config,
     as_json: bool,
@@ -74,6 +86,7 @@ def command(
     from gemmate.api import programs
     from gemmate.api.arguments import with_memory
     from gemmate.api.device import check_hardware, open_device
+    from gemmate.compiler.cycles.model import predict
 
     from .display import BUILDING, progress_bar, spinner
     from .inputs import read_inputs, write_outputs
@@ -83,13 +96,11 @@ def command(
         raise click.UsageError(f"{'--cycles' if cycles else '--layer'} needs --waves FILE.fst")
     if layer is not None and cycles:
         raise click.UsageError("give --layer or --cycles, not both")
-    if (waves or check) and device_name != "verilator":
-        raise click.UsageError(
-            f"{'--waves' if waves else '--check'} needs the RTL: leave out --device {device_name}"
-        )
-    for path, suffix in ((output, ".npz"), (waves, ".fst")):
-        if path:
-            check_output(path, suffix, sources=[model, input_path])
+    needing_rtl = {"--waves": waves, "--check": check, "--trace": trace, "--report": page}
+    for flag, given in needing_rtl.items():
+        if given and device_name != "verilator":
+            raise click.UsageError(f"{flag} needs the RTL: leave out --device {device_name}")
+    _check_outputs({".npz": output, ".fst": waves, ".html": page, "": trace}, [model, input_path])
     if model.suffix.lower() == ".gmx":
         with spinner("Reading the program"):
             program = programs.load(model)
@@ -99,13 +110,15 @@ def command(
         with spinner("Compiling"):
             program = programs.compile(model, config)
     inputs = read_inputs(input_path, program.inputs)
-    config, recorded = with_memory(config, memory), None
-    if waves:
-        from gemmate.api.waves import Window, run_with_waves
+    config, activity, recorded = with_memory(config, memory), None, None
+    if waves or trace or page:
+        from gemmate.api.observed import run_observed
+        from gemmate.api.waves import Waves, Window
 
-        window = Window(program, layer, cycles)
-        result, recorded = run_with_waves(
-            program, inputs, config, waves, window, check, progress_bar
+        recorder = Waves(program, config, waves, Window(program, layer, cycles)) if waves else None
+        watch = bool(trace or page)
+        result, activity, recorded = run_observed(
+            program, inputs, config, progress_bar, check=check, watch=watch, waves=recorder
         )
     else:
         with (
@@ -115,10 +128,23 @@ def command(
             result = device.run(program, inputs, check=check)
     if output:
         write_outputs(output, result.outputs)
+    with spinner("Predicting the cycles"):
+        prediction = predict(program, config=config)
+    if activity:
+        from gemmate.flows.profile.page import write_page
+        from gemmate.flows.profile.run import Run
+        from gemmate.flows.profile.trace import write_trace
 
-    report = run_report(device_name, config, program, result)
+        run = Run(model.name, program, config, result, prediction, activity)
+        for path, write in ((trace, write_trace), (page, write_page)):
+            if path:
+                with spinner("Drawing the run"):
+                    write(path, run)
+
+    report = run_report(device_name, config, program, result, prediction)
     report["checked"] = check
     report["waves"] = recorded and {"path": str(waves), "from": recorded.start, "to": recorded.stop}
+    report["trace"], report["report"] = trace and str(trace), page and str(page)
     if as_json:
         print_json(report)
         return
@@ -129,6 +155,22 @@ def command(
         click.echo("Checked: all of DRAM equals the golden device's")
     if recorded:
         print_line(f"Waves: cycles {recorded.start:,} to {recorded.stop:,} in {waves}")
+    if trace:
+        print_line(f"Trace: {trace}, for https://ui.perfetto.dev")
+    if page:
+        print_line(f"Report: {page}")
+
+
+def _check_outputs(paths: dict[str, Path | None], sources: list[Path]) -> None:
+    """Each path is under the suffix that it must have, if any."""
+    given = {suffix: path for suffix, path in paths.items() if path}
+    targets = [os.path.realpath(path) for path in given.values()]
+    for (suffix, path), target in zip(given.items(), targets, strict=True):
+        check_output(path, suffix or path.suffix.lower(), sources=sources)
+        if path.exists() and not path.is_file():
+            raise GemmateError(f"cannot write {path}: it is not a regular file")
+        if targets.count(target) > 1:
+            raise GemmateError(f"cannot write {path}: two options name it")
 
 
 def _cycle_range(text: str) -> tuple[int, int | None]:

@@ -17,6 +17,7 @@ from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
 
+from .probes import Probes
 from .replay import Replay, SimulatorRig
 from .simulator import Simulator
 
@@ -57,6 +58,10 @@ class VerilatorBackend:
 
         with closing(SimulatorRig(self._config, self._library)) as rig:
             raise Mismatch(explain(rig, self._config, program, layout, dram, cycles_of=cycles_of))
+
+    def watch(self) -> Probes:
+        """Log what the stages and ports do in the jobs to come."""
+        return Probes(self._simulator, self._config)
 
     def close(self) -> None:
         self._simulator.close()

@@ -1,0 +1,1 @@
+"""Pictures of a run on the RTL: a Perfetto trace, and a page."""

@@ -1,0 +1,42 @@
+"""A run as one HTML page, which has no script and loads nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import jinja2
+
+from gemmate.flows.measures import milliseconds
+from gemmate.program.files import replacing
+from gemmate.program.program import image_of
+from gemmate_hw.spec.errors import printable
+from gemmate_hw.spec.memory import resolve_memory
+
+from .figures import job_figures, layer_figures
+from .roofline import Roofline
+from .run import Run
+from .waits import MEANINGS
+
+
+def write_page(path: Path, run: Run) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(printable=printable, number="{:,}".format, share="{:.1%}".format)
+    figures = layer_figures(run)
+    page = environment.get_template("page.html.jinja").render(
+        run=run,
+        config=run.config,
+        memory=resolve_memory(run.config.memory),
+        milliseconds=milliseconds(run.activity.cycles, run.config),
+        job=job_figures(run),
+        layers=list(zip(image_of(run.program).layers, figures, strict=True)),
+        roofline=Roofline(run.config, figures),
+        meanings=MEANINGS,
+    )
+    with replacing(path) as file:
+        file.write(page.encode())

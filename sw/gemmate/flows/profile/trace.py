@@ -1,0 +1,192 @@
+"""A run as Chrome's trace events, which Perfetto opens."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmate.devices.activity import Steps
+from gemmate.program.disassembler import Listing
+from gemmate.program.files import replacing
+from gemmate.program.program import image_of
+from gemmate_hw.spec.errors import printable
+from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Geometry, Stage
+from gemmate_hw.spec.isa import Wait
+
+from .run import Run
+from .waits import State, awaited
+
+_PROCESS = 1
+_MOST_SAMPLES = 1 << 14
+_LEAST_SAMPLE_CYCLES = 32
+_MOST_CHARACTERS = 200
+"""Of a text that each of a tensor's transfers would repeat."""
+
+
+class _Slice(NamedTuple):
+    name: str
+    start: int
+    stop: int
+    facts: dict[str, Any]
+
+
+def write_trace(path: Path, run: Run) -> None:
+    with replacing(path) as file:
+        separator = '{"displayTimeUnit":"ns","traceEvents":[\n'
+        for event in _events(run):
+            text = json.dumps({"pid": _PROCESS, **event}, separators=(",", ":"))
+            file.write(f"{separator}{text}".encode())
+            separator = ",\n"
+        file.write(b"\n]}\n")
+
+
+def _events(run: Run) -> Iterator[dict[str, Any]]:
+    config = run.config
+
+    def microseconds(cycle: int, since: int = 0) -> float:
+        """Perfetto keeps whole nanoseconds. With both ends rounded, neighbours do not overlap."""
+        start, stop = (round(at * 1000 / config.clock_mhz) for at in (since, cycle))
+        return (stop - start) / 1000
+
+    title = (
+        f"{printable(run.name)}, simulated: {config.block_in}x{config.block_out} array, "
+        f"{config.clock_mhz:g} MHz, {run.memory_name} memory"
+    )
+    yield {"ph": "M", "name": "process_name", "args": {"name": title}}
+    for thread, (track, slices) in enumerate(_tracks(run), _PROCESS + 1):
+        yield {"ph": "M", "tid": thread, "name": "thread_name", "args": {"name": track}}
+        yield {
+            "ph": "M",
+            "tid": thread,
+            "name": "thread_sort_index",
+            "args": {"sort_index": thread},
+        }
+        for name, start, stop, facts in slices:
+            yield {
+                "ph": "X",
+                "tid": thread,
+                "name": name,
+                "ts": microseconds(start),
+                "dur": microseconds(stop, start),
+                "args": {"cycle": start, "cycles": stop - start, **facts},
+            }
+    for name, unit, signal, scale in _counters(run):
+        for cycle, mean in _samples(signal, run.activity.cycles):
+            args = {unit: round(mean * scale, 3)}
+            yield {"ph": "C", "name": name, "ts": microseconds(cycle), "args": args}
+
+
+def _tracks(run: Run) -> Iterator[tuple[str, Iterable[_Slice]]]:
+    activity, listing = run.activity, Listing(image_of(run.program))
+
+    def while_high(signal: Steps, name: str) -> Iterator[_Slice]:
+        return (_Slice(name, start, stop, {}) for start, stop, _ in signal.spans(activity.cycles))
+
+    yield "layers", _layers(run)
+    yield "array waits", _array_waits(run)
+    yield "fetch", while_high(activity.fetch_busy, "fetch")
+    yield "fetch waits", while_high(activity.fetch_stalled, "wait for room in a queue")
+    for stage in QUEUES:
+        yield stage.name.lower(), _instructions(run, listing, stage)
+        yield f"{stage.name.lower()} waits", _stalls(run, listing, stage)
+
+
+def _layers(run: Run) -> Iterator[_Slice]:
+    for number, layer in enumerate(image_of(run.program).layers):
+        facts = {
+            "number": number,
+            "kind": printable(layer.kind),
+            "macs": layer.macs,
+            "predicted_cycles": run.prediction.layers[number].cycles,
+            "plan": printable(layer.plan),
+        }
+        start, stop = run.layer_edges[number : number + 2]
+        yield _Slice(printable(layer.name), start, stop, facts)
+
+
+def _array_waits(run: Run) -> Iterator[_Slice]:
+    """Only those between instructions: inside one, there may be a wait for each result."""
+    between = Steps.of(
+        lambda has_step, state: np.where(has_step, State.BUSY, state),
+        run.activity.has_step,
+        run.states,
+    )
+    for start, stop, state in between.spans(run.activity.cycles):
+        yield _Slice(f"wait for {State(state).label}", start, stop, {})
+
+
+def _instructions(run: Run, listing: Listing, stage: Stage) -> Iterator[_Slice]:
+    """A stage takes an instruction before the last has retired, but a track cannot show both."""
+    image, queue = image_of(run.program), run.activity.queues[stage]
+    layers = {
+        task: number
+        for number, layer in enumerate(image.layers)
+        for task in range(layer.start, layer.stop)
+    }
+    positions = (at for at, found in enumerate(image.instructions) if not isinstance(found, Wait))
+    own = [(task, at) for task, at in enumerate(positions) if image.tasks[task].queue is stage]
+    times = zip(
+        queue.issued.starts[1:].tolist(), pairwise(queue.retired.starts.tolist()), strict=True
+    )
+    for (task, position), (issued, (free, retired)) in zip(own, times, strict=True):
+        facts = {
+            "issued": issued,
+            "instruction": f"{position} ({listing.slot(position)})",
+            "fields": listing.fields(position),
+        }
+        if task in layers:
+            facts["layer"] = layers[task]
+        name = f"{image.tasks[task].opcode.name.lower()} {_short(listing.meaning(position))}"
+        yield _Slice(name, max(issued, free), retired, facts)
+
+
+def _stalls(run: Run, listing: Listing, stage: Stage) -> Iterator[_Slice]:
+    """While the stage is idle and a token holds its next instruction."""
+    tokens, slot = {}, 0
+    for position, instruction in enumerate(image_of(run.program).instructions):
+        if instruction.queue is stage and isinstance(instruction, Wait):
+            tokens[slot, instruction.other] = position
+        elif instruction.queue is stage:
+            slot += 1
+    queue = run.activity.queues[stage]
+    held_by = Steps.of(
+        lambda busy, other: np.where(busy | (other == Stage.FETCH), 0, other + 1),
+        queue.busy,
+        awaited(queue),
+    )
+    for start, stop, value in held_by.spans(run.activity.cycles):
+        other = Stage(value - 1)
+        token = _short(listing.meaning(tokens[int(queue.issued.at(start)), other]))
+        yield _Slice(f"wait for {other.name.lower()}", start, stop, {"token": f"wait {token}"})
+
+
+def _counters(run: Run) -> Iterator[tuple[str, str, Steps, int]]:
+    """The name and unit of each, its signal, and what a signal of 1 stands for."""
+    activity, bus_bytes = run.activity, Geometry(run.config).bus_bytes
+    yield "array busy", "%", Steps.of(lambda state: state == State.BUSY, run.states), 100
+    for port, stages in enumerate(PORT_STAGES[run.config.memory_ports]):
+        if readers := [stage.name.lower() for stage in stages if stage is not Stage.STORE]:
+            name = f"port{port} read ({', '.join(readers)})"
+            yield name, "bytes/cycle", activity.read_beats[port], bus_bytes
+        if Stage.STORE in stages:
+            yield f"port{port} write", "bytes/cycle", activity.write_beats[port], bus_bytes
+
+
+def _samples(signal: Steps, cycles: int) -> Iterator[tuple[int, float]]:
+    """The mean over each window in which it differs from the one before, and a closing zero."""
+    edges = [*range(0, cycles, max(-(-cycles // _MOST_SAMPLES), _LEAST_SAMPLE_CYCLES)), cycles]
+    shown = None
+    for (start, stop), total in zip(pairwise(edges), signal.sums(edges), strict=True):
+        if (mean := total / (stop - start)) != shown:
+            yield start, mean
+        shown = mean
+    yield cycles, 0
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS - 1]}…"

@@ -4,7 +4,7 @@ CONFIG ?= ultra96
 
 BIN := $(VENV)/bin
 STAMP := $(VENV)/.installed
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -p tb.thrift --numprocesses auto --maxprocesses 8 --dist worksteal
 GENERATED_DOCS := docs/config.md docs/isa.md docs/registers.md docs/tutorial.md
 
 .PHONY: help setup sim demo verilog docs test regress coverage mutate formal budgets lint clean
@@ -42,7 +42,7 @@ verilog: setup ## Export the Verilog, IP packages, header and register map to bu
 docs: setup ## Regenerate the docs' tables, and the tutorial's code and output
 	$(BIN)/python -m gemmate.flows.docs $(GENERATED_DOCS)
 
-test: setup ## Run all tests; installs Yosys too
+test: setup ## Run all tests; installs the tools that they need too
 	@$(BIN)/gemmate setup --synth
 	$(PYTEST)
 

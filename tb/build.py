@@ -35,7 +35,7 @@ def simulator(sources: Sequence[Path], *, waves: bool) -> Path:
         *("--cc", "--exe", "--build", "--vpi", "--top-module", module, "--prefix", "Vtop"),
         *("--Mdir", ".", "-o", module, "--timescale", "1ns/1ns", "-Wno-fatal", "-Wno-lint"),
         # Python takes most of a bench's time, so a quick build beats a quick model.
-        *("-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O0", "--output-split", "0"),
+        *("-MAKEFLAGS", "OPT_FAST=-Og OPT_GLOBAL=-O0", "--output-split", "0"),
         *("-LDFLAGS", "-Wl,-rpath,'$$ORIGIN/libs' -Llibs -Wl,-rpath-link,libs"),
         *("-LDFLAGS", "-lcocotbvpi_verilator"),
         *(["--trace"] if waves else []),

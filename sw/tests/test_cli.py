@@ -17,7 +17,6 @@ import gemmate
 from configs import TINY
 from gemmate.cli.main import main
 from gemmate.compiler.cycles.model import predict
-from gemmate.flows import bench
 from gemmate.tools.cache import CACHE_VARIABLE
 from onnx_models import QdqModel, lsb_error, residual_net, run_onnxruntime
 
@@ -135,26 +134,6 @@ def test_setup_builds_the_simulator_of_a_given_config(cli):
     verilator, simulator = cli("setup --config tiny").out.splitlines()
     assert verilator.startswith("verilator 5.")
     assert os.path.isfile(simulator.removeprefix("simulator: "))
-
-
-def test_bench_resnet18_totals_its_layers(cli, monkeypatch):
-    macs = [bench.graph_of(case).macs * case.times for case in bench.RESNET18]
-    assert sum(macs) == 1_814_073_344
-    cases = bench.Case("a", 9, 3, 8, 7, 2, 3, 12_345), bench.Case("b", 1, 20, 10, 1, 1)
-    monkeypatch.setattr(bench, "RESNET18", cases)
-    report = json.loads(cli("bench resnet18 --config tiny --json").out)
-    a, b = report["layers"]
-    assert report["macs"] == 3 * 5 * 5 * 8 * 147 + 200
-    assert report["cycles"] == 3 * a["cycles"] + b["cycles"]
-    assert "12,345" in cli("bench resnet18 --config tiny").out
-
-
-def test_bench_speed_counts_only_exact_runs(cli, monkeypatch):
-    monkeypatch.setattr(bench, "speed_case", lambda _: bench.Case("small", 8, 8, 8, 3, 1))
-    assert "cycles a second" in cli("bench speed --config tiny").out
-    exact = bench.reference.run
-    monkeypatch.setattr(bench.reference, "run", lambda *args: {"y": exact(*args)["y"] ^ 1})
-    assert "512 outputs differ" in cli("bench speed --config tiny --json", status=1).err
 
 
 MISTAKES = {

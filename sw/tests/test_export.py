@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from configs import RTL_CONFIGS, TINY, WIDE
 from gemmate import GemmateError
 from gemmate.cli.bench import command as bench
-from gemmate.flows import export_bench
+from gemmate.flows.bench import export as export_bench
 from gemmate.flows.export import export
 from gemmate.flows.header import c_header
 from gemmate.tools.programs import VERILATOR, YOSYS, require
@@ -135,4 +135,4 @@ def test_the_benchmark_times_a_real_export(folder, monkeypatch):
 def test_the_benchmark_refuses_what_it_cannot_measure():
     assert "takes no --memory" in CliRunner().invoke(bench, "export --memory ideal").stderr
     with pytest.raises(GemmateError, match=r"cannot have a \d+x\d+ array"):
-        export_bench.export_times(WIDE, lambda *_: None)
+        export_bench.measure(WIDE, lambda *_: None)

@@ -1,4 +1,4 @@
-"""The benchmarks' networks, with seeded random weights. Each takes an RGB image."""
+"""The benchmarks' networks, with seeded random weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gemmate.graph.model import Graph
 
 from .random_layers import INPUT, RandomLayers
 
-_COLOURS = 3
+_SIDE, _COLOURS, _CLASSES = 224, 3, 1000
 
 
 @dataclass(frozen=True)
@@ -39,26 +39,27 @@ class Stage:
 
 
 def residual_network(
-    side: int, stem: Stem, stages: Sequence[Stage], *, classes: int = 1000, seed: int = 0
+    side: int, stem: Stem, stages: Sequence[Stage], *, classes: int = _CLASSES, seed: int = 0
 ) -> Graph:
     """The stem, the stages, a global average and a dense layer, named as in torchvision."""
     net = RandomLayers(side, _COLOURS, seed)
-    x = net.conv("conv1", INPUT, stem.channels, stem.kernel, stem.stride)
-    for number in range(stem.extra):
-        x = net.conv(f"conv{number + 2}", x, stem.channels, 3)
-    if stem.pool:
-        x = net.max_pool("maxpool", x, stem.pool)
-    for number, stage in enumerate(stages, 1):
-        for block in range(stage.blocks):
-            x = _block(net, f"layer{number}.{block}", x, stage, 1 if block else stage.stride)
-    net.dense("fc", net.global_average("avgpool", x), classes, relu=False)
+    _residual_layers(net, "", stem, stages, classes)
     return net.graph()
 
 
-def resnet18(depth: int = 1) -> Graph:
-    """With ``depth`` times the blocks in each stage."""
-    stages = [Stage(64 << n, 2 * depth, 2 if n else 1) for n in range(4)]
-    return residual_network(224, Stem(), stages)
+def resnet18() -> Graph:
+    return residual_network(_SIDE, Stem(), _resnet18_stages(0))
+
+
+def resnet18_ensemble(widenings: Sequence[int]) -> Graph:
+    """The sum of several ResNet-18s on one image. Each has that many more channels throughout."""
+    net, total = RandomLayers(_SIDE, _COLOURS), None
+    for number, more in enumerate(widenings):
+        y = _residual_layers(
+            net, f"net{number}.", Stem(64 + more), _resnet18_stages(more), _CLASSES
+        )
+        total = net.add(f"sum{number}", y, total) if total else y
+    return net.graph()
 
 
 def resnet50() -> Graph:
@@ -67,17 +68,49 @@ def resnet50() -> Graph:
         Stage(256 << n, blocks, 2 if n else 1, bottleneck=64 << n)
         for n, blocks in enumerate((3, 4, 6, 3))
     ]
-    return residual_network(224, Stem(), stages)
+    return residual_network(_SIDE, Stem(), stages)
 
 
 def vgg16() -> Graph:
-    net, x = RandomLayers(224, _COLOURS), INPUT
+    net, x = RandomLayers(_SIDE, _COLOURS), INPUT
     for stage, (channels, convs) in enumerate(((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)), 1):
         for number in range(convs):
             x = net.conv(f"conv{stage}_{number + 1}", x, channels, 3)
         x = net.max_pool(f"pool{stage}", x, 2)
-    net.dense("fc8", net.dense("fc7", net.dense("fc6", x, 4096), 4096), 1000, relu=False)
+    net.dense("fc8", net.dense("fc7", net.dense("fc6", x, 4096), 4096), _CLASSES, relu=False)
     return net.graph()
+
+
+def convolution(side: int, channels_in: int, channels_out: int, kernel: int, stride: int) -> Graph:
+    net = RandomLayers(side, channels_in)
+    net.conv("conv", INPUT, channels_out, kernel, stride, relu=False)
+    return net.graph()
+
+
+def bottleneck_block(side: int, channels: int, bottleneck: int) -> Graph:
+    net = RandomLayers(side, channels)
+    _block(net, "block", INPUT, Stage(channels, 1, bottleneck=bottleneck), 1)
+    return net.graph()
+
+
+def _resnet18_stages(more_channels: int) -> list[Stage]:
+    return [Stage((64 << n) + more_channels, 2, 2 if n else 1) for n in range(4)]
+
+
+def _residual_layers(
+    net: RandomLayers, prefix: str, stem: Stem, stages: Sequence[Stage], classes: int
+) -> str:
+    x = net.conv(f"{prefix}conv1", INPUT, stem.channels, stem.kernel, stem.stride)
+    for number in range(stem.extra):
+        x = net.conv(f"{prefix}conv{number + 2}", x, stem.channels, 3)
+    if stem.pool:
+        x = net.max_pool(f"{prefix}maxpool", x, stem.pool)
+    for number, stage in enumerate(stages, 1):
+        for block in range(stage.blocks):
+            x = _block(
+                net, f"{prefix}layer{number}.{block}", x, stage, 1 if block else stage.stride
+            )
+    return net.dense(f"{prefix}fc", net.global_average(f"{prefix}avgpool", x), classes, relu=False)
 
 
 def _block(net: RandomLayers, name: str, x: str, stage: Stage, stride: int) -> str:

@@ -8,13 +8,13 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from gemmate.devices.backend import Progress
 from gemmate.tools.cache import CACHE_VARIABLE
 from gemmate.tools.disk import scratch_folder
-from gemmate_hw.spec.config import Config, verilog_keys
+from gemmate_hw.spec.config import Config, config_to_dict, verilog_keys
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.presets import DEFAULT_PRESET
 
@@ -22,7 +22,7 @@ RUNS = {16: 3, 64: 1}
 """For each side of the array, how often it is exported."""
 
 
-def export_times(config: Config, progress: Callable[[int, int], None]) -> dict[str, Any]:
+def measure(config: Config, progress: Progress) -> dict[str, Any]:
     """Time the whole command, from an empty cache, on ``config`` with each size of array."""
     configs = {side: _with_array(config, side) for side in RUNS}
     exports, done = [], 0
@@ -42,7 +42,7 @@ def export_times(config: Config, progress: Callable[[int, int], None]) -> dict[s
                 "verilog_bytes": sizes[0],
             }
         )
-    return {"exports": exports}
+    return {"config": config_to_dict(config), "exports": exports}
 
 
 def _with_array(config: Config, side: int) -> Config:

@@ -1,0 +1,62 @@
+"""``gemmate bench residual``."""
+
+from __future__ import annotations
+
+import click
+
+from gemmate.devices.backend import Progress
+from gemmate.flows.bench import residual
+
+from ..reports import describe
+from .cells import RUN_COLUMNS, Report, run_cells, table
+from .charts import Chart, Panel
+from .request import Request, chosen
+
+
+def measure(request: Request, progress: Progress) -> Report:
+    names = chosen("network", request.network, residual.NETWORKS)
+    return residual.measure(request.config, names, progress)
+
+
+def show(report: Report) -> None:
+    runs = report["networks"]
+    rows = [
+        (run["name"], _stages(run), str(run["side"]), *run_cells(run), f"{run['error']:+.2%}")
+        for run in runs
+    ]
+    table(["Network", "Blocks x channels"], ["Pixels", *RUN_COLUMNS, "Error"], rows)
+    rows = [(run["name"], *_layer_cells(run["worst_layer"])) for run in runs]
+    table(["Network", "Worst predicted layer"], ["Cycles", "Predicted", "Error"], rows)
+    click.echo(
+        f"Simulated on {describe(report['config'])}, bit-exact, with random weights.\n"
+        "Errors are the cycle model's, against the RTL."
+    )
+
+
+def chart(report: Report) -> Chart:
+    runs = report["networks"]
+    columns = {
+        "Utilization, %": ([run["utilization"] for run in runs], "{:.1f}"),
+        "Prediction error, %": ([abs(run["error"]) for run in runs], "{:.2f}"),
+        "The same in its worst layer, %": (
+            [abs(r["worst_layer"]["error"]) for r in runs],
+            "{:.2f}",
+        ),
+    }
+    return Chart(
+        f"Residual networks, simulated on {describe(report['config'])}",
+        [f"{run['name']}, {run['side']} px" for run in runs],
+        [
+            Panel(axis, {"": [100 * share for share in shares]}, label)
+            for axis, (shares, label) in columns.items()
+        ],
+    )
+
+
+def _stages(run: Report) -> str:
+    return " ".join(f"{stage['blocks']}x{stage['channels']}" for stage in run["stages"])
+
+
+def _layer_cells(layer: Report) -> tuple[str, ...]:
+    cycles = (f"{layer[key]:,}" for key in ("cycles", "predicted_cycles"))
+    return layer["name"], *cycles, f"{layer['error']:+.2%}"

@@ -1,0 +1,31 @@
+"""Square and skinny matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemmate.devices.backend import Progress
+from gemmate_hw.spec.config import Config, config_to_dict
+
+from .jobs import matmul_job, simulate_whole
+from .steps import steps
+
+SHAPES = (
+    *((side, side, side) for side in (64, 128, 250, 256, 512, 1024)),
+    (1, 1024, 1024),
+    (16, 1024, 1024),
+    (64, 1024, 1024),
+    (1024, 16, 1024),
+    (1024, 1024, 16),
+    (16, 16384, 16),
+)
+"""Rows, depth and columns. The weights are depth by columns."""
+
+
+def measure(config: Config, progress: Progress) -> dict[str, Any]:
+    products = [
+        simulate_whole(matmul_job(rows, depth, columns, config))
+        | {"rows": rows, "depth": depth, "columns": columns}
+        for rows, depth, columns in steps(SHAPES, progress)
+    ]
+    return {"config": config_to_dict(config), "products": products}

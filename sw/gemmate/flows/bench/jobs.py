@@ -1,0 +1,106 @@
+"""Programs whose results are known, and runs that count only if they give them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from gemmate.api.device import Device, open_device
+from gemmate.api.result import Result
+from gemmate.compiler.cycles.model import predict
+from gemmate.compiler.matmul import compile_matmul
+from gemmate.compiler.network import compile_graph
+from gemmate.flows.measures import traffic_bytes, utilization
+from gemmate.graph import reference
+from gemmate.graph.model import Graph
+from gemmate.program.program import Program
+from gemmate_hw.spec.arithmetic import Array, signed_range
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
+
+from .random_layers import OUTPUT, random_inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """``answer`` takes a run's outputs to what must equal ``expected``."""
+
+    name: str
+    program: Program
+    inputs: Mapping[str, Array]
+    expected: Array
+    answer: Callable[[Mapping[str, Array]], Array]
+
+    def __post_init__(self) -> None:
+        counts = np.sort(np.unique(self.expected, return_counts=True)[1])
+        if 2 * counts[-2:].sum() > self.expected.size:
+            raise GemmateError(
+                f"{self.name}: most outputs are constant or saturated, so a wrong run could pass"
+            )
+
+
+def network_job(name: str, graph: Graph, config: Config) -> Job:
+    return compiled_job(name, graph, compile_graph(graph, config))
+
+
+def compiled_job(name: str, graph: Graph, program: Program) -> Job:
+    inputs = random_inputs(graph)
+    return Job(name, program, inputs, reference.run(graph, inputs)[OUTPUT], itemgetter(OUTPUT))
+
+
+def matmul_job(rows: int, depth: int, columns: int, config: Config) -> Job:
+    """Both operands span their whole range."""
+    rng = np.random.default_rng(0)
+    a = rng.integers(*signed_range(config.input_bits), (rows, depth), np.int16, endpoint=True)
+    b = rng.integers(*signed_range(config.weight_bits), (depth, columns), np.int16, endpoint=True)
+    matmul = compile_matmul(a, b, config)
+    expected = a.astype(np.float64) @ b.astype(np.float64)  # Exact beyond the widest sum.
+    name = f"{rows}x{depth}x{columns}"
+    return Job(name, matmul.program, matmul.inputs, expected, matmul.product)
+
+
+def simulate(job: Job) -> dict[str, Any]:
+    """The figures of an exact run in the RTL of the job's config, beside the cycle model's."""
+    config, prediction = job.program.config, predict(job.program)
+    with open_device("verilator", config) as device:
+        result = device.run(job.program, job.inputs)
+        check_exact(job, result, device)
+
+    def figures(macs: int, cycles: int | None, predicted_cycles: int) -> dict[str, Any]:
+        return {
+            "macs": macs,
+            "cycles": cycles,
+            "predicted_cycles": predicted_cycles,
+            "utilization": utilization(macs, cycles, config),
+        }
+
+    return {
+        "name": job.name,
+        **figures(sum(layer.macs for layer in result.layers), result.cycles, prediction.cycles),
+        "read_bytes": traffic_bytes(result.counters, "read"),
+        "write_bytes": traffic_bytes(result.counters, "write"),
+        "layers": [
+            {"name": ran.name, "kind": ran.kind, **figures(ran.macs, ran.cycles, predicted.cycles)}
+            for ran, predicted in zip(result.layers, prediction.layers, strict=True)
+        ],
+    }
+
+
+def simulate_whole(job: Job) -> dict[str, Any]:
+    """Without the layers."""
+    return {key: value for key, value in simulate(job).items() if key != "layers"}
+
+
+def check_exact(job: Job, result: Result, device: Device) -> None:
+    """Refuse a wrong result, and say whether the RTL or the program is at fault."""
+    if wrong := np.count_nonzero(job.answer(result.outputs) != job.expected):
+        problem = f"{job.name}: {wrong:,} outputs differ from the reference"
+        try:
+            device.run(job.program, job.inputs, check=True)
+        except GemmateError as error:
+            raise GemmateError(f"{problem}{LIST_BREAK}{error}") from None
+        raise GemmateError(f"{problem}, as the golden device's do")

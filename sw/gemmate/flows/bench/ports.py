@@ -1,0 +1,44 @@
+"""The same work on each number of memory ports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from gemmate.compiler.network import check_widths
+from gemmate.devices.backend import Progress
+from gemmate_hw.spec.config import Config, config_to_dict
+from gemmate_hw.spec.geometry import PORT_STAGES
+from gemmate_hw.spec.memory import Memory
+
+from .jobs import Job, matmul_job, network_job, simulate_whole
+from .networks import bottleneck_block, resnet18
+from .steps import steps
+
+FAST_MEMORY = "zcu104"
+"""Ports matter little unless the DRAM is faster than one of them, as this one is."""
+PORT_COUNTS = tuple(PORT_STAGES)
+
+WORKLOADS: dict[str, Callable[[Config], Job]] = {
+    "ResNet-18": lambda config: network_job("ResNet-18", resnet18(), config),
+    "Thin bottleneck": lambda config: network_job("block", bottleneck_block(56, 64, 16), config),
+    "Deep matmul": lambda config: matmul_job(config.block_out, 16384, config.block_in, config),
+}
+"""One is bound by the array. One reads and writes activations at once. One streams both operands,
+each at a vector a cycle."""
+
+
+def measure(config: Config, memories: Sequence[str | Memory], progress: Progress) -> dict[str, Any]:
+    """Each run is planned for its own ports and memory. ``speedup`` is over the fewest ports."""
+    check_widths(config)
+    runs: list[dict[str, Any]] = []
+    for name, memory, ports in steps(product(WORKLOADS, memories, PORT_COUNTS), progress):
+        varied = replace(config, memory=memory, memory_ports=ports)
+        run = simulate_whole(WORKLOADS[name](varied))
+        if ports == PORT_COUNTS[0]:
+            first_cycles = run["cycles"]
+        setting = {"memory": config_to_dict(varied)["memory"], "memory_ports": ports}
+        runs.append(run | {"name": name, **setting, "speedup": first_cycles / run["cycles"]})
+    return {"config": config_to_dict(config), "runs": runs}

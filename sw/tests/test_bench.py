@@ -1,0 +1,176 @@
+"""The suites of ``gemmate bench``, on small stand-ins for their networks."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from configs import TINY
+from gemmate import Device, GemmateError
+from gemmate.flows.bench import compiling, gemm, jobs, networks, ports, residual, resnet18, speed
+from gemmate.flows.bench.networks import Stage, Stem
+from gemmate.flows.bench.random_layers import random_inputs
+from gemmate.graph import reference
+from gemmate.graph.ports import inputs_to_device
+from gemmate.graph.rules import check_graph
+from test_cli import cli as cli
+
+SMALL = 12, Stem(4, 3), [Stage(4, 1, 1), Stage(8, 1, bottleneck=4)]
+
+
+def small():
+    return networks.residual_network(*SMALL, classes=40)
+
+
+@pytest.fixture
+def bench(cli):
+    """Gives a suite's JSON, its text, and the texts in its plot."""
+
+    def run(line):
+        report = json.loads(cli(f"bench {line} --config tiny --json").out)
+        text = cli(f"bench {line} --config tiny --plot plot.svg").out
+        drawn = ElementTree.parse("plot.svg").iterfind(".//{*}text")
+        return report, text, [element.text for element in drawn]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("network", "macs"), [(networks.resnet18, 1_814_073_344), (networks.resnet50, 4_089_184_256)]
+)
+def test_a_network_has_its_published_size_and_no_layer_fades_or_saturates(network, macs):
+    graph = network()
+    check_graph(graph)
+    assert graph.macs == macs
+    tensors = reference.evaluate(graph, inputs_to_device(graph.inputs, random_inputs(graph)))
+    for name, values in tensors.items():
+        assert values.std() > 20 and np.isin(values, (-128, 127)).mean() < 0.4, name
+
+
+def test_the_cases_add_up_to_resnet18_and_to_vtas_totals():
+    def total(figure):
+        return sum((figure(case) or 0) * case.times for case in resnet18.CASES)
+
+    assert total(lambda case: case.graph().macs) == 1_814_073_344
+    assert total(lambda case: case.vta_board_cycles) == pytest.approx(14_103_807, abs=10)
+    assert total(lambda case: case.vta_rtl_cycles) == 7_457_607
+
+
+def test_the_residual_networks_keep_to_their_family():
+    for side, _, stages in residual.NETWORKS.values():
+        assert 160 <= side <= 256 and sum(stage.blocks for stage in stages) >= 7
+        assert {stage.channels for stage in stages} <= set(range(48, 513, 16))
+
+
+def test_resnet18(bench, monkeypatch):
+    cases = (
+        resnet18.Case("a", 9, 3, 8, 7, 2, 3, 12_345, 1000),
+        resnet18.Case("b", 1, 20, 30, 1, 1, 1, 7),
+    )
+    monkeypatch.setattr(resnet18, "CASES", cases)
+    monkeypatch.setattr(resnet18, "resnet18", small)
+    report, text, drawn = bench("resnet18")
+    (a, b), whole = report["layers"], report["whole"]
+    assert report["macs"] == 3 * 5 * 5 * 8 * 147 + 600
+    assert report["cycles"] == 3 * a["cycles"] + b["cycles"]
+    assert (report["vta_board_cycles"], report["vta_rtl_cycles"]) == (3 * 12_345 + 7, None)
+    assert (report["common"]["cycles"], report["common"]["vta_rtl_cycles"]) == (
+        3 * a["cycles"],
+        3000,
+    )
+    assert whole["utilization"] == small().macs / (16 * whole["cycles"])
+    assert whole["predicted_cycles"] == pytest.approx(whole["cycles"], rel=0.05)
+    assert "12,345" in text and f"{whole['cycles']:,}" in text and "VTA, board" in drawn
+
+
+def test_gemm(bench, cli, monkeypatch):
+    monkeypatch.setattr(gemm, "SHAPES", [(9, 30, 6)])
+    report, text, drawn = bench("gemm")
+    [run] = report["products"]
+    assert run["macs"] == 9 * 30 * 6 and run["write_bytes"] >= 9 * 6 * 4
+    assert f"{run['cycles']:,}" in text and f"{100 * run['utilization']:.1f}" in drawn
+    ideal = json.loads(cli("bench gemm --config tiny --memory ideal --json --plot plot.PNG").out)
+    assert ideal["config"]["memory"] == "ideal" and ideal["products"][0]["cycles"] < run["cycles"]
+    with Image.open("plot.PNG") as image:
+        assert image.format == "PNG"
+
+
+def test_ports(bench, monkeypatch):
+    """Only `tiny`'s own simulator is at hand, so each count of ports gets a longer job on it."""
+
+    def job(config):
+        return jobs.matmul_job(8 * config.memory_ports, 16, 8, replace(TINY, memory=config.memory))
+
+    monkeypatch.setattr(ports, "WORKLOADS", {"product": job})
+    report, text, drawn = bench("ports")
+    runs = {(run["memory"], run["memory_ports"]): run for run in report["runs"]}
+    assert list(runs) == [(memory, n) for memory in ("ultra96", "zcu104") for n in (1, 2, 3, 4)]
+    for (memory, count), run in runs.items():
+        assert run["macs"] == count * 8 * 16 * 8
+        assert run["speedup"] == runs[memory, 1]["cycles"] / run["cycles"]
+    assert f"{runs['zcu104', 4]['speedup']:.3f}" in text and "4 ports" in drawn
+
+
+def test_residual_finds_the_worst_predicted_layer(bench, monkeypatch):
+    def predict(program, right=jobs.predict):
+        prediction = right(program)
+        *most, average, dense = prediction.layers
+        late = replace(average, cycles=average.cycles + 900)
+        return replace(prediction, cycles=2 * prediction.cycles, layers=(*most, late, dense))
+
+    monkeypatch.setattr(jobs, "predict", predict)
+    monkeypatch.setitem(residual.NETWORKS, "small", SMALL)
+    report, text, drawn = bench("residual --network small")
+    [run] = report["networks"]
+    assert run["error"] == pytest.approx(1, abs=0.1) and run["worst_layer"]["name"] == "avgpool"
+    assert f"{run['worst_layer']['error']:+.2%}" in text and "small, 12 px" in drawn
+
+
+def test_compile_counts_only_the_memory_of_its_own_process(bench, monkeypatch):
+    monkeypatch.setattr(compiling, "NETWORKS", {"small": small})
+    ballast = np.ones(200 << 20, np.uint8)
+    report, text, drawn = bench("compile")
+    [run] = report["networks"]
+    assert 10 << 20 < run["peak_bytes"] < ballast.nbytes
+    assert f"{run['instructions']:,}" in text and f"small, {run['layers']} layers" in drawn
+
+
+def test_a_run_counts_only_if_it_is_exact(cli, monkeypatch):
+    def wrong(device, *arguments, run=Device.run, **options):
+        result = run(device, *arguments, **options)
+        for output in result.outputs.values():
+            output.flat[:3] ^= 1
+        return result
+
+    monkeypatch.setattr(speed, "SIDE", 4)
+    monkeypatch.setattr(gemm, "SHAPES", [(9, 30, 6)])
+    assert "cycles a second" in cli("bench speed --config tiny").out
+    monkeypatch.setattr(Device, "run", wrong)
+    for suite in ("speed", "gemm"):
+        outcome = cli(f"bench {suite} --config tiny --json", status=1)
+        assert "3 outputs differ" in outcome.err and not outcome.out
+
+
+@pytest.mark.parametrize("values", [[5] * 20, [-128] * 6 + [127] * 6 + list(range(8))])
+def test_degenerate_outputs_are_refused(values):
+    with pytest.raises(GemmateError, match="constant or saturated"):
+        replace(jobs.matmul_job(4, 4, 5, TINY), expected=np.array(values))
+
+
+MISTAKES = {
+    "speed --plot plot.svg": (2, "takes no --plot"),
+    "gemm --rtl": (2, "takes no --rtl"),
+    "residual --network vgg16": (2, "not one of smallest, "),
+    "gemm --plot plot.pdf": (1, "must end in .svg or .png"),
+    "gemm --plot absent/plot.svg": (1, "no folder absent"),
+}
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_is_refused_before_any_work(cli, line):
+    status, cause = MISTAKES[line]
+    assert cause in cli(f"bench {line}", status).err and not list(Path().glob("plot.*"))

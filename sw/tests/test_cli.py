@@ -16,7 +16,7 @@ from PIL import Image
 import gemmate
 from configs import TINY
 from gemmate.cli.main import main
-from gemmate.flows import bench
+from gemmate.compiler.cycles.model import predict
 from gemmate.tools.cache import CACHE_VARIABLE
 from onnx_models import QdqModel, lsb_error, residual_net, run_onnxruntime
 
@@ -74,7 +74,6 @@ def test_run_reports_what_the_rtl_counted(cli):
     assert lsb_error(NET.scales, outputs, run_onnxruntime(NET.proto(), NET.inputs)) <= 4
     expected = {
         "cycles": result.cycles,
-        "predicted_cycles": None,
         "milliseconds": pytest.approx(result.cycles / TINY.clock_mhz / 1000),
         "macs": NET_MACS,
         "utilization": pytest.approx(NET_MACS / 16 / result.cycles),
@@ -100,6 +99,26 @@ def test_memory_replaces_the_configs(cli):
     assert ideal["cycles"] < usual["cycles"]
 
 
+@pytest.mark.parametrize(
+    ("line", "memory"),
+    [
+        ("compile net.onnx -o net.gmx --config ideal.toml", "ideal"),
+        ("inspect net.gmx", "ultra96"),
+        ("inspect net.gmx --config ideal.toml", "ideal"),
+        ("run net.gmx --input x.npy", "ultra96"),
+        ("run net.gmx --input x.npy --device golden --memory zcu104", "zcu104"),
+    ],
+)
+def test_cycles_are_predicted_for_the_memory_that_is_named(cli, tmp_path, line, memory):
+    (tmp_path / "ideal.toml").write_text('base = "tiny"\nmemory = "ideal"')
+    report, text = json.loads(cli(f"{line} --json").out), cli(line).out
+    prediction = predict(gemmate.load("net.gmx"), memory)
+    expected = [part.cycles for part in (*prediction.layers, prediction)]
+    assert [part["predicted_cycles"] for part in (*report["layers"], report)] == expected
+    assert [cycles for cycles in expected if f"{cycles:,}" not in text.split()] == []
+    assert report["config"]["memory"] == memory and f"with the {memory} memory" in text
+
+
 def test_golden_needs_no_tools_and_reports_no_time(cli, monkeypatch, tmp_path):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "empty"))
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -117,26 +136,6 @@ def test_setup_builds_the_simulator_of_a_given_config(cli):
     assert os.path.isfile(simulator.removeprefix("simulator: "))
 
 
-def test_bench_resnet18_totals_its_layers(cli, monkeypatch):
-    macs = [bench.graph_of(case).macs * case.times for case in bench.RESNET18]
-    assert sum(macs) == 1_814_073_344
-    cases = bench.Case("a", 9, 3, 8, 7, 2, 3, 12_345), bench.Case("b", 1, 20, 10, 1, 1)
-    monkeypatch.setattr(bench, "RESNET18", cases)
-    report = json.loads(cli("bench resnet18 --config tiny --json").out)
-    a, b = report["layers"]
-    assert report["macs"] == 3 * 5 * 5 * 8 * 147 + 200
-    assert report["cycles"] == 3 * a["cycles"] + b["cycles"]
-    assert "12,345" in cli("bench resnet18 --config tiny").out
-
-
-def test_bench_speed_counts_only_exact_runs(cli, monkeypatch):
-    monkeypatch.setattr(bench, "speed_case", lambda _: bench.Case("small", 8, 8, 8, 3, 1))
-    assert "cycles a second" in cli("bench speed --config tiny").out
-    exact = bench.reference.run
-    monkeypatch.setattr(bench.reference, "run", lambda *args: {"y": exact(*args)["y"] ^ 1})
-    assert "512 outputs differ" in cli("bench speed --config tiny --json", status=1).err
-
-
 MISTAKES = {
     "rnu": (2, "No such command"),
     "run net.gmx": (2, "--input"),
@@ -152,6 +151,12 @@ MISTAKES = {
     "run net.gmx --input x.npy --output x.npy": (1, "this command reads it"),
     "run net.gmx --input x.npy --output y.txt": (1, "must end in .npz"),
     "run net.gmx --input x.npy --output absent/y.npz": (1, "no folder absent"),
+    "run net.gmx --input x.npy --trace t --device golden": (2, "--trace needs the RTL"),
+    "run net.gmx --input x.npy --report r.html --device golden": (2, "--report needs the RTL"),
+    "run net.gmx --input x.npy --trace net.gmx": (1, "this command reads it"),
+    "run net.gmx --input x.npy --trace absent/t.json": (1, "no folder absent"),
+    "run net.gmx --input x.npy --trace r.html --report ./r.html": (1, "two options name it"),
+    "run net.gmx --input x.npy --report r.txt": (1, "must end in .html"),
     "compile net.onnx -o net.onnx": (1, "this command reads it"),
     "compile x.npy -o net.gmx": (1, "x.npy"),
     "compile net.onnx -o net.gmx --config ultra69": (1, "neither a file nor a preset"),

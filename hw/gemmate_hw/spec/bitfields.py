@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from .arithmetic import signed_range, wrap
@@ -71,7 +71,7 @@ class Format:
         return -(-sum(field.total_bits for field in self.fields) // WORD_BITS)
 
     def __getitem__(self, name: str) -> Field:
-        return {field.name: field for field in self.fields}[name]
+        return self._by_name[name]
 
     def offsets(self) -> Iterator[tuple[int, Field]]:
         """Each field, after its lowest bit."""
@@ -81,7 +81,26 @@ class Format:
             offset += field.total_bits
 
     def pack(self, values: Mapping[str, Any]) -> int:
-        return sum(field.pack(values[field.name]) << offset for offset, field in self.offsets())
+        """Each value must be hashable."""
+        return sum([pack(values[name]) << offset for name, offset, _, pack, _ in self._coders])
 
     def unpack(self, packed: int) -> dict[str, Any]:
-        return {field.name: field.unpack(packed >> offset) for offset, field in self.offsets()}
+        return {name: unpack(packed >> at & mask) for name, at, mask, _, unpack in self._coders}
+
+    @cached_property
+    def _by_name(self) -> dict[str, Field]:
+        return {field.name: field for field in self.fields}
+
+    @cached_property
+    def _coders(self) -> list[tuple[str, int, int, Callable[[Any], int], Callable[[int], Any]]]:
+        """They remember, because a field takes few values in a stream."""
+        return [
+            (
+                field.name,
+                at,
+                (1 << field.total_bits) - 1,
+                lru_cache(field.pack),
+                lru_cache(field.unpack),
+            )
+            for at, field in self.offsets()
+        ]

@@ -252,7 +252,10 @@ def instruction_class(opcode: Opcode) -> Any:
     return Compute if OPCODES[opcode][0] == (Stage.COMPUTE,) else Transfer
 
 
-def _jumps(name: str, strides: tuple[int, ...], counts: tuple[int, ...], bits: int) -> list[int]:
+@lru_cache(maxsize=1024)
+def _jumps(
+    name: str, strides: tuple[int, ...], counts: tuple[int, ...], bits: int
+) -> tuple[int, ...]:
     low, high = signed_range(bits)
     jumps: list[int] = []
     inner_span = 0
@@ -261,9 +264,10 @@ def _jumps(name: str, strides: tuple[int, ...], counts: tuple[int, ...], bits: i
             raise GemmateError(f"{name} stride = {stride}: must be from {low} to {high}")
         jumps.insert(0, wrap(stride - inner_span, bits))
         inner_span += (count - 1) * stride
-    return jumps
+    return tuple(jumps)
 
 
+@lru_cache(maxsize=1024)
 def _strides(jumps: tuple[int, ...], counts: tuple[int, ...], bits: int) -> tuple[int, ...]:
     strides: list[int] = []
     inner_span = 0

@@ -20,10 +20,10 @@ from .costs import Demand
 
 TOKEN_CYCLES = 20
 """From an instruction's last step or beat to the first of one that waits for it, roughly."""
-_TRAFFIC_CHARGE = 0.01
+_TRAFFIC_CHARGE = 0.03
 """Of the DRAM's time. Of two plans that are as fast, one leaves more of it to other layers."""
-_INSTRUCTION_CHARGE_CYCLES = 3
-"""Likewise, the shorter stream compiles sooner, and lets fetch see further ahead."""
+_INSTRUCTION_CHARGE_CYCLES = 25
+"""Fetch sees only as far ahead as the queues hold, so long instructions overlap layers better."""
 _MOVED = {action: operand for operand, action in LOADS.items()} | {
     action: Operand.OUTPUT for action, queue in QUEUE_OF.items() if queue is Stage.STORE
 }

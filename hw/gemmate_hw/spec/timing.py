@@ -46,6 +46,8 @@ DESCRIPTOR_CYCLES = 5
 """The descriptor's last word, as it leaves its beat, to the request for the code."""
 DISPATCH_CYCLES = 3
 """A word of the code, as it leaves its beat, to its instruction queue."""
+DISPATCH_WORDS = 4
+"""Words that wait between their beats and a full instruction queue."""
 CUTTER_CYCLES = 8
 """A transfer to its first piece."""
 CUTTER_RUNS = 7

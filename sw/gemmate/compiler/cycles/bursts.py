@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,10 +25,11 @@ Burst: TypeAlias = tuple[int, int, Sequence[Line]]
 
 
 class Part(NamedTuple):
-    """Successive bursts of one transfer."""
+    """Successive bursts of one transfer: all of them, unless it is huge."""
 
     bursts: Sequence[Burst]
-    runs: int
+    run_ends: Sequence[tuple[int, int]]
+    """For each of its last runs: the bursts up to its end, and the pieces of those that follow."""
     bus_bytes: int
     last: bool
 
@@ -46,14 +46,13 @@ class Cutter:
         self._known: dict[object, list[Part]] = {}
 
     def parts(self, task: Transfer) -> Iterable[Part]:
-        """If it has more runs than the cutter holds, those that it holds last are a part apart."""
         remote = task.local if task.opcode is Opcode.FILL else task.remote
         base = self._regions[task.region] if task.opcode in (Opcode.LOAD, Opcode.STORE) else 0
         remote = Pattern((base + remote.base) % max(self._burst_bytes, LINE_BYTES), remote.strides)
         local = None
         if task.buffer is not Buffer.INPUT:  # Which takes a piece across two words.
             local = Pattern(task.local.base % self._bus_bytes, task.local.strides)
-        batch_runs = max(_BATCH_BEATS // (task.length // self._bus_bytes + 1), CUTTER_RUNS)
+        batch_runs = max(_BATCH_BEATS // (task.length // self._bus_bytes + 1), 1)
         parts = self._cut(task, remote, local, batch_runs)
         if math.prod(task.counts) > batch_runs:
             return parts
@@ -72,24 +71,23 @@ class Cutter:
             spans, run_ends = self._spans(task, remote, local, batch)
             run_ends += open_burst.shape[1]
             spans = np.concatenate([open_burst, spans], axis=1)
-            burst_ends = np.flatnonzero(spans[-1]) + 1
-            closed = burst_ends[-1] if len(burst_ends) else 0
-            open_burst = spans[:, closed:]
-            last = batch.stop == runs
-            if task.opcode in (Opcode.FILL, Opcode.COPY):
-                bursts = _on_chip(task.opcode, spans[:, :closed])
-                yield Part(bursts, len(batch), 0, last)
-                continue
-            bursts = _bursts(spans[:, :closed])
-            held = len(batch)
-            if last and held > CUTTER_RUNS:
-                held, split = CUTTER_RUNS, np.searchsorted(burst_ends, run_ends[-CUTTER_RUNS - 1])
-                yield self._part(bursts[:split], len(batch) - held, last=False)
-                bursts = bursts[split:]
-            yield self._part(bursts, held, last=last)
+            closed = np.flatnonzero(spans[-1])[-1] + 1
+            spans, open_burst = spans[:, :closed], spans[:, closed:]
 
-    def _part(self, bursts: list[Burst], runs: int, *, last: bool) -> Part:
-        return Part(bursts, runs, sum(burst[0] for burst in bursts) * self._bus_bytes, last)
+            pieces, lines, bursts = _totals(spans)
+            bus_bytes = 0
+            if task.opcode in (Opcode.LOAD, Opcode.STORE):
+                cut, bus_bytes = _bursts(pieces, lines, bursts), int(bursts[-1]) * self._bus_bytes
+            else:
+                # A copy's first bursts can queue behind a store's. The rest count as one.
+                apart = 2 * PORT_BURSTS if task.opcode is Opcode.COPY else 0
+                bursts = np.append(bursts[:-1][: apart + 1], bursts[-1])
+                sizes = zip(np.diff(bursts).tolist(), np.diff(pieces[bursts]).tolist(), strict=True)
+                cut = [(*size, ()) for size in sizes]
+            ends = np.cumsum(spans[0])[np.minimum(run_ends[-CUTTER_RUNS - 1 :], closed) - 1]
+            within = np.searchsorted(pieces[bursts], ends)
+            tail = zip(within.tolist(), (pieces[bursts[within]] - ends).tolist(), strict=True)
+            yield Part(cut, list(tail), bus_bytes, batch.stop == runs)
 
     def _spans(
         self, task: Transfer, remote: Pattern, local: Pattern | None, batch: range
@@ -137,26 +135,20 @@ def _totals(spans: Array) -> tuple[Array, Array, Array]:
     )
 
 
-def _bursts(spans: Array) -> list[Burst]:
-    pieces, lines, bursts = _totals(spans)
+def _bursts(pieces: Array, lines: Array, bursts: Array) -> list[Burst]:
+    """From :func:`_totals`. Bursts that are alike are built once."""
     first, stop = lines[:-1], lines[1:]
     since = (first, np.maximum(stop - 2, first), stop - 1)
-    columns = [stop - first, *(pieces[stop] - pieces[beat] for beat in since)]
-    rows = tuple(zip(*(column.tolist() for column in columns), strict=True))
-    cut = zip(
-        np.diff(bursts).tolist(),
-        np.diff(pieces[bursts]).tolist(),
-        [rows[a:b] for a, b in pairwise(np.searchsorted(lines, bursts).tolist())],
-        strict=True,
-    )
-    alike: dict[Burst, Burst] = {}
-    return [alike.setdefault(burst, burst) for burst in cut]
-
-
-def _on_chip(opcode: Opcode, spans: Array) -> list[Burst]:
-    """A copy's first bursts can queue behind a store's. The rest never wait, and count as one."""
-    pieces, _, bursts = _totals(spans)
-    apart = 2 * PORT_BURSTS if opcode is Opcode.COPY else 0
-    bursts = np.unique(np.append(bursts[: apart + 1], bursts[-1]))
-    sizes = zip(np.diff(bursts).tolist(), np.diff(pieces[bursts]).tolist(), strict=True)
-    return [(beats, pieces, ()) for beats, pieces in sizes]
+    shares = np.stack([stop - first, *(pieces[stop] - pieces[beat] for beat in since)], axis=1)
+    first_lines = np.searchsorted(lines, bursts)
+    counts = np.diff(first_lines)
+    burst = np.repeat(np.arange(len(counts)), counts)
+    table = np.zeros((len(counts), counts.max(), shares.shape[1]), np.uint8)
+    table[burst, np.arange(len(burst)) - first_lines[burst]] = shares
+    rows = table.reshape(len(counts), -1).view(f"V{table[0].size}").ravel()
+    _, examples, kind = np.unique(rows, return_index=True, return_inverse=True)
+    kinds = np.empty(len(examples), object)
+    for index, example in enumerate(table[examples].tolist()):
+        own = tuple(tuple(line) for line in example if line[0])
+        kinds[index] = sum(line[0] for line in own), sum(line[1] for line in own), own
+    return list(kinds[kind])

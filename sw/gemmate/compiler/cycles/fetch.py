@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from gemmate_hw.spec import timing
 from gemmate_hw.spec.bitfields import WORD_BYTES
@@ -33,7 +34,7 @@ class Fetch:
         self._asked: deque[tuple[int, Sequence[Line]]] = deque()
         self._arrived = Log(events)
         """The cycle from which each line's first word can leave the queue of beats."""
-        self._lines_read = 0
+        self._lines_read = self._cycle = 0
 
     def accept(self, cycle: int) -> Sequence[Line]:
         _, lines = self._asked.popleft()
@@ -53,8 +54,8 @@ class Fetch:
     ) -> Process:
         """``stream`` has the queue and the words of each instruction."""
         self._cycle = timing.START_CYCLES
-        for words in self._lines(descriptor_address, DESCRIPTOR_BYTES):
-            yield from self._await_line()
+        for words, line in self._lines(descriptor_address, DESCRIPTOR_BYTES):
+            yield from self._await(line)
             self._cycle += words
         self._cycle += timing.DESCRIPTOR_CYCLES
         if not stream:
@@ -64,8 +65,8 @@ class Fetch:
         capacity = timing.queue_items(QUEUE_WORDS)
         dealt = dict.fromkeys(queues, 0)
         instructions, left = iter(stream), 0
-        for words in self._lines(code_address, WORD_BYTES * sum(size for _, size in stream)):
-            yield from self._await_line()
+        for words, line in self._lines(code_address, WORD_BYTES * sum(n for _, n in stream)):
+            yield from self._await(line)
             while words:
                 if not left:
                     stage, left = next(instructions)
@@ -84,33 +85,36 @@ class Fetch:
                     queue.entered.add(self._cycle + timing.DISPATCH_CYCLES)
         self.done_from = self._cycle + timing.DISPATCH_CYCLES + 2
 
-    def _await_line(self) -> Process:
-        self._lines_read += 1
-        if len(self._arrived.cycles) < self._lines_read:
-            yield self._arrived, self._lines_read
-        self._cycle = max(self._cycle, self._arrived.cycles[self._lines_read - 1] - 1)
+    def _await(self, line: int) -> Process:
+        if len(self._arrived.cycles) < line:
+            yield self._arrived, line
+        self._cycle = max(self._cycle, self._arrived.cycles[line - 1] - 1)
 
-    def _lines(self, address: int, size_bytes: int) -> Iterator[int]:
-        """The words of each line of a span. Asks for a burst whenever one has been used up."""
+    def _lines(self, address: int, size_bytes: int) -> Iterator[tuple[int, int]]:
+        """A span's words, a few at a time, each with the lines that must have arrived.
+
+        It asks for a burst as soon as the last words of another fit the dispatcher.
+        """
         bursts = _cut(address, address + size_bytes, self._burst_bytes)
-        asked: deque[list[int]] = deque()
-        cycle = self._cycle
-        while True:
-            while len(asked) < self._slots and (burst := next(bursts, None)):
-                asked.append([stop - start for start, stop in _cut(*burst, LINE_BYTES)])
-                self._ask(cycle, asked[-1])
-            if not asked:
-                return
-            for line_bytes in asked.popleft():
-                yield line_bytes // WORD_BYTES
-            cycle = self._cycle + 1
+        asked = deque(self._ask(self._cycle, burst) for burst in islice(bursts, self._slots))
+        while asked:
+            *lines, last = asked.popleft()
+            held = min(last, timing.DISPATCH_WORDS)
+            for words in (*lines, last - held):
+                self._lines_read += 1
+                yield words, self._lines_read
+            asked += [self._ask(self._cycle + held + 1, burst) for burst in islice(bursts, 1)]
+            yield held, self._lines_read
 
-    def _ask(self, cycle: int, line_bytes: Iterable[int]) -> None:
+    def _ask(self, cycle: int, burst: tuple[int, int]) -> list[int]:
+        """Gives the words of each of the burst's lines."""
+        line_bytes = [stop - start for start, stop in _cut(*burst, LINE_BYTES)]
         beats = [-(-size // self._bus_bytes) for size in line_bytes]
         self.read_bytes += sum(beats) * self._bus_bytes
         self._asked.append((cycle, [(n, n, min(n, 2), 1) for n in beats]))
         self.asking_from = self._asked[0][0]
         self._port.arbitrate()
+        return [size // WORD_BYTES for size in line_bytes]
 
 
 def _cut(start: int, stop: int, unit: int) -> Iterator[tuple[int, int]]:

@@ -28,7 +28,7 @@ class Load(Mover):
     ) -> None:
         super().__init__(events, cutter)
         self.asking_from = NEVER
-        self._events, self._port, self._rivals = events, port, rivals
+        self._port, self._rivals = port, rivals
         depth = timing.pieces_ahead(geometry)
         self._queue_cycles = timing.queue_cycles(depth)
         self._lines: Sequence[Line] = ()
@@ -37,7 +37,7 @@ class Load(Mover):
         """Each burst's pieces, its rival and whether it retires; for a fill, when it can start."""
         self._room = timing.queue_items(depth)
         self._left: deque[tuple[int, int]] = deque()
-        """The pieces and the last cycle of written bursts, which ``_room`` does not count yet."""
+        """The pieces and the last cycle of written lines, which ``_room`` does not count yet."""
         self._freed = 0
 
     def accept(self, cycle: int) -> Sequence[Line]:
@@ -48,7 +48,7 @@ class Load(Mover):
         return lines
 
     def take(self, cycle: int, pieces: int, last: bool) -> int:
-        burst_pieces, rival, retires, fill = self._queued[0]
+        _, rival, retires, fill = self._queued[0]
         if fill is not None:
             self._fill()
             return self.take(cycle, pieces, last)
@@ -56,8 +56,11 @@ class Load(Mover):
             cycle = self._written
         cycle = rival.finish(cycle, pieces) if rival and rival.spans else cycle + pieces
         self._written = cycle
+        self._left.append((pieces, cycle))
         if last:
-            self._close(burst_pieces, retires)
+            self._close(retires)
+        if self.asking_from == NEVER:
+            self._ask()
         return cycle
 
     def _resume(self) -> None:
@@ -67,8 +70,8 @@ class Load(Mover):
 
     def _ask(self) -> None:
         """Cut the next burst, if the cycle at which there is room for it is known."""
-        while self._next < len(self._bursts) or self._next_part():
-            _, pieces, lines = self._bursts[self._next]
+        while self.position < len(self.bursts) or self._next_part():
+            _, pieces, lines = self.bursts[self.position]
             # The cutter stops while two bursts wait for the port.
             start = self._cut if self._cut > self._accepted_before else self._accepted_before
             self._cut = start + pieces
@@ -81,8 +84,7 @@ class Load(Mover):
                     self._room += freed_pieces
                 self._cut = max(self._cut, self._freed - (self._room - pieces) + 1)
             self._room -= pieces
-            self._next += 1
-            retires = self._retires and self._next == len(self._bursts)
+            retires = self._advance()
             rival = self._rivals.get(self._task.buffer)
             if lines:
                 self._queued.append((pieces, rival, retires, None))
@@ -92,15 +94,12 @@ class Load(Mover):
             if len(self._queued) == 1:
                 self._await_fill()
 
-    def _close(self, pieces: int, retires: bool) -> None:
+    def _close(self, retires: bool) -> None:
         self._queued.popleft()
-        self._left.append((pieces, self._written))
         if retires:
             self.retired.add(self._written + timing.LOAD_WRITE_CYCLES + 1)
         if self._queued:
             self._await_fill()
-        if self.asking_from == NEVER:
-            self._ask()
 
     def _await_fill(self) -> None:
         """A fill is timed only as it starts, when the most is known of its rival."""
@@ -110,7 +109,7 @@ class Load(Mover):
             def start() -> None:
                 if self._queued and self._queued[0] is head:
                     self._fill()
-                    self._port.arbitrate()
+                    self._resume()
 
             self._events.at(max(head[-1], self._written), start)
 
@@ -118,4 +117,5 @@ class Load(Mover):
         pieces, rival, retires, after = self._queued[0]
         after = max(after or 0, self._written)
         self._written = rival.finish(after, pieces) if rival else after + pieces
-        self._close(pieces, retires)
+        self._left.append((pieces, self._written))
+        self._close(retires)

@@ -2,72 +2,72 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
 from gemmate_hw.spec.isa import Transfer
 from gemmate_hw.spec.timing import CUTTER_CYCLES, CUTTER_RUNS
 
-from .bursts import Burst, Cutter
+from .bursts import Burst, Cutter, Part
 from .events import Events, Log, Process
-
-_HELD_INSTRUCTIONS = 4
 
 
 class Mover:
     """Feeds each transfer's bursts to a subclass, which cuts them as it has room."""
 
     def __init__(self, events: Events, cutter: Cutter) -> None:
-        self.retired = Log(events)
-        self.free_from = 0
+        self.retired, self.freed = Log(events), Log(events)
         self.bus_bytes: list[int] = []
         """Of each instruction."""
-        self._cutter = cutter
-        self._parts_cut = Log(events)
-        self._part_runs: list[int] = []
-        self._parts: deque[tuple[int, Transfer, Sequence[Burst], bool]] = deque()
+        self.bursts: Sequence[Burst] = ()
+        """Those of the part that is being cut."""
+        self.position = 0
+        self._events, self._cutter = events, cutter
+        self._parts: deque[tuple[int, Transfer, Part]] = deque()
         self._task: Transfer
-        self._bursts: Sequence[Burst] = ()
-        self._next = 0
-        self._retires = False
+        self._last_part = False
         self._cut = 0
         """The cycle in which the latest burst's last piece left the cutter."""
+        self._runs_cut = Log(events)
+        self._runs_fed = 0
+        self._run_ends: deque[tuple[int, int]] = deque()
 
-    def run(self, task: Transfer, issued: int) -> Process:
-        bus_bytes = runs = 0
-        log = self._parts_cut
+    def issue(self, task: Transfer, cycle: int) -> None:
+        self._events.awake.append(self._feed(task, cycle))
+
+    def _feed(self, task: Transfer, issued: int) -> Process:
+        bus_bytes = 0
         for part in self._cutter.parts(task):
-            if runs and len(log.cycles) < len(self._part_runs) - 1:
-                yield log, len(self._part_runs) - 1
             bus_bytes += part.bus_bytes
-            runs += part.runs
-            self._parts.append((issued + CUTTER_CYCLES - 1, task, part.bursts, part.last))
-            self._part_runs.append(part.runs)
+            self._parts.append((issued + CUTTER_CYCLES - 1, task, part))
+            self._runs_fed += len(part.run_ends)
             self._resume()
+            # The next instruction enters once the runs that are left fit the cutter.
+            gone = self._runs_fed - CUTTER_RUNS
+            if len(self._runs_cut.cycles) < gone:
+                yield self._runs_cut, gone
         self.bus_bytes.append(bus_bytes)
-
-        # The next instruction enters once the runs that are left fit the cutter's registers.
-        gone, held = len(self._part_runs), 0
-        for part_runs in reversed(self._part_runs[-_HELD_INSTRUCTIONS + 1 :]):
-            if held >= CUTTER_RUNS:
-                break
-            gone, held = gone - 1, held + part_runs
-        if len(log.cycles) < gone:
-            yield log, gone
-        self.free_from = max(issued + runs, log.cycles[gone - 1] - CUTTER_CYCLES if gone else 0)
+        fitted = self._runs_cut.cycles[gone - 1] if gone > 0 else 0
+        self.freed.add(max(issued + math.prod(task.counts), fitted))
 
     def _resume(self) -> None:
         raise NotImplementedError
 
     def _next_part(self) -> bool:
-        """Go on to a part that has bursts, if there is one."""
-        if self._bursts:
-            self._parts_cut.add(self._cut)
-        self._bursts, self._next = (), 0
-        while self._parts:
-            after, self._task, self._bursts, self._retires = self._parts.popleft()
-            self._cut = max(self._cut, after)
-            if self._bursts:
-                return True
-            self._parts_cut.add(self._cut)
+        if not self._parts:
+            return False
+        after, self._task, part = self._parts.popleft()
+        self.bursts, self.position, self._last_part = part.bursts, 0, part.last
+        self._run_ends.extend(part.run_ends)
+        self._cut = max(self._cut, after)
+        return True
+
+    def _advance(self) -> bool:
+        """Go past the burst that has just been cut, and say whether its instruction ends."""
+        self.position += 1
+        while self._run_ends[0][0] == self.position:
+            self._runs_cut.add(self._cut - self._run_ends.popleft()[1])
+            if not self._run_ends:
+                return self._last_part
         return False

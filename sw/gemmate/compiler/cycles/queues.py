@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol
 
 from gemmate_hw.spec.encoding import QUEUE_WORDS
@@ -18,10 +18,10 @@ class Unit(Protocol):
 
     retired: Log
     """The cycle from which each instruction counts as retired."""
-    free_from: int
+    freed: Log
+    """The cycle from which, after each instruction, it can take the next."""
 
-    def run(self, task: Any, issued: int) -> Process:
-        """Take an instruction, and end once ``free_from`` is known for the next."""
+    def issue(self, task: Any, cycle: int) -> None: ...
 
 
 class InstructionQueue:
@@ -40,26 +40,32 @@ class InstructionQueue:
     def run(self, unit: Unit, units: Mapping[Stage, Unit]) -> Process:
         entered: Sequence[int] = self.entered.cycles
         latency_cycles = queue_cycles(QUEUE_WORDS)
-        tokens: dict[Stage, tuple[int, int]] = {}
-        """The count and the cycle of the open token for each queue."""
-        cycle = words = 0
+        tokens: dict[Stage, tuple[Unit, int, int]] = {}
+        """For each queue that a token awaits: its unit, the count, and when the token was taken."""
+        cycle = words = issued = 0
         for index, instruction in enumerate(self._instructions):
             if len(entered) <= index:
                 yield self.entered, index + 1
             cycle += self.word_counts[index] - words
             cycle, words = max(cycle, entered[index] + latency_cycles), self.word_counts[index]
             if isinstance(instruction, Wait):
-                awaited = [instruction.other] if instruction.other in tokens else []
-            else:
+                if instruction.other in tokens:
+                    cycle = max(cycle, (yield from _met(*tokens[instruction.other])))
+                tokens[instruction.other] = units[instruction.other], instruction.count, cycle
                 self.left.add(cycle)
-                cycle, awaited = max(cycle + 1, unit.free_from), list(tokens)
-            for other in awaited:
-                (count, taken), retired = tokens.pop(other), units[other].retired
-                if len(retired.cycles) < count:
-                    yield retired, count
-                cycle = max(cycle, taken + 2, retired.cycles[count - 1] + 1 if count else 0)
-            if isinstance(instruction, Wait):
-                self.left.add(cycle)
-                tokens[instruction.other] = instruction.count, cycle
-            else:
-                yield from unit.run(instruction, cycle)
+                continue
+            self.left.add(cycle)
+            if len(unit.freed.cycles) < issued:
+                yield unit.freed, issued
+            cycle = max(cycle + 1, unit.freed.cycles[-1] if issued else 0)
+            while tokens:
+                cycle = max(cycle, (yield from _met(*tokens.popitem()[1])))
+            unit.issue(instruction, cycle)
+            issued += 1
+
+
+def _met(other: Unit, count: int, taken: int) -> Generator[tuple[Log, int], None, int]:
+    """The first cycle in which a token no longer holds its queue."""
+    if len(other.retired.cycles) < count:
+        yield other.retired, count
+    return max(taken + 1, other.retired.cycles[count - 1] if count else 0) + 1

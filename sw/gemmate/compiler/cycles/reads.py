@@ -92,4 +92,5 @@ class ReadPort:
                 self.waiting_from = NEVER
             elif self._open[0][0] > moved:
                 self.waiting_from = self._open[0][0]
+        if self._free_slots:
             self.arbitrate()

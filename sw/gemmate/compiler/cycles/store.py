@@ -52,8 +52,8 @@ class Store(Mover):
 
     def _resume(self) -> None:
         """Start every burst for which the cycle of its slot and its room is known."""
-        while self._free_slots and (self._next < len(self._bursts) or self._next_part()):
-            beats, pieces, lines = self._bursts[self._next]
+        while self._free_slots and (self.position < len(self.bursts) or self._next_part()):
+            beats, pieces, lines = self.bursts[self.position]
             gathered = max(self._gathered, self._starts[0]) + beats
             if lines:
                 while self._room < beats:
@@ -72,8 +72,7 @@ class Store(Mover):
                 self._copies.add(written - pieces, written, beats)
             start = max(self._gathered + 1, self._starts[-1] + 1, self._free_slots.popleft())
             self._starts.append(start)
-            self._next += 1
-            retires = self._retires and self._next == len(self._bursts)
+            retires = self._advance()
             self._open.append((start, lines, retires, self._task.mark))
             if len(self._open) == 1:
                 self._turn_to_next()

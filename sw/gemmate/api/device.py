@@ -108,6 +108,11 @@ def open_device(
     return Device(BACKENDS[name](config), config, progress)
 
 
+def kind_of(device: Device) -> str:
+    """With its config, this tells an open device from any other whose cycles may differ."""
+    return type(device._open_backend()).__name__
+
+
 def check_hardware(built_for: Config, found: Config, what: str = "the program") -> None:
     """Refuse a program for another circuit. Keys that no program depends on may differ."""
     wanted, present = program_keys(built_for), program_keys(found)

@@ -9,6 +9,7 @@ import click
 from gemmate_hw.spec.config import Config
 
 from .options import FILE, check_output, config_option, json_option
+from .planning import compile_model, planning_options
 from .text import print_json
 
 
@@ -17,17 +18,16 @@ from .text import print_json
 @click.option(
     "-o", "--output", metavar="FILE.gmx", type=FILE, required=True, help="The program to write."
 )
+@planning_options
 @config_option
 @json_option
-def command(model: Path, output: Path, config: Config, as_json: bool) -> None:
+def command(
+    model: Path, output: Path, planner: str, tune: bool, config: Config, as_json: bool
+) -> None:
     """Compile a quantised ONNX model, and print each layer's plan."""
-    from gemmate.api import programs
-
-    from .display import spinner
     from .reports import print_program_report, program_report
 
     check_output(output, ".gmx", sources=[model])
-    with spinner("Compiling"):
-        program = programs.compile(model, config)
-        program.save(output)
+    program = compile_model(model, config, planner, tune)
+    program.save(output)
     (print_json if as_json else print_program_report)(program_report(program))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from gemmate.graph.model import Add, Conv, Graph, Node, Pool, Requantize, Reshape, Transpose
+from gemmate.graph.ports import Port
 from gemmate_hw.spec.arithmetic import Array, Reduce
 
 from .layouts import can_skip_padding
@@ -96,7 +97,7 @@ def pooled(conv: Layer, pool: Layer) -> Layer | None:
     if not (
         conv.work.depth
         and isinstance(pool.nodes[0], Pool)
-        and (pool.source, work.input_shape) == (conv.result, conv.work.output_shape)
+        and pool.nodes[0].input == conv.result
         and all(
             axis.dilation == 1 and (can_skip_padding(axis) or not axis.is_padded)
             for axis in (work.rows, work.columns)
@@ -112,6 +113,17 @@ def pooled(conv: Layer, pool: Layer) -> Layer | None:
         pool=pool,
         nodes=(*conv.nodes, *pool.nodes),
     )
+
+
+def alone(graph: Graph, layer: Layer) -> Graph:
+    """A graph of just this layer, with int8 inputs and an int8 output."""
+    written = [node.output for node in layer.nodes]
+    read = [name for node in layer.nodes for name in node.inputs if name not in written]
+    tensors = {name: graph.tensors[name] for name in (*read, *written)}
+    inputs, outputs = (
+        {x: Port.plain(x, tensors[x], "int8") for x in names} for names in (read, written[-1:])
+    )
+    return Graph(inputs, outputs, tensors, layer.nodes)
 
 
 def _fusions(graph: Graph) -> dict[str, Conv]:

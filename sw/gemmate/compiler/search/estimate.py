@@ -89,6 +89,9 @@ def estimate(
         # A tile holds its slot while it moves, and while compute uses it.
         held = times * (latency_cycles(config, action) + TOKEN_CYCLES) + volume * alone + array
         bounds.append(np.where(times > 1, held / np.maximum(spaces[_MOVED[action]].slots, 1), 0))
+    if copies := moves.get(Action.COPY):
+        loads = moves[Action.LOAD_INPUT]  # Both take the input buffer's write port.
+        bounds.append(copies.cost.cycles * copies.volume + loads.cost.cycles * loads.volume)
     dram = (lines + code_lines) * line
     transfers = reduce(np.maximum, channels.values(), dram)
     instructions = sum(counts.values())

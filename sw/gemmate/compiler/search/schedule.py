@@ -62,6 +62,8 @@ def _speeds(
 ) -> list[tuple[int, float]]:
     """Tiles a cycle for each queue that runs. What one cannot use of the DRAM goes to the rest."""
     costs = {Stage(q): candidate.costs[a] for q, a in enumerate(running) if a is not None}
+    if Action.COPY in running and Action.LOAD_INPUT in running:
+        del costs[Stage.LOAD]  # The input buffer has one write port, and a copy goes first.
     channels = {q: channel_of(q, config.memory_ports) for q, cost in costs.items() if cost.lines}
     users = Counter(channels.values())
     speeds = {

@@ -1,0 +1,94 @@
+"""Choosing among a layer's best plans by timing them on a device."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+
+import numpy as np
+
+from gemmate.compiler.lower import alone
+from gemmate.compiler.network import compile_graph
+from gemmate.compiler.plan import LayerPlan
+from gemmate.devices.backend import Fault, Hang
+from gemmate.graph import reference
+from gemmate.graph.model import Graph
+from gemmate.graph.ports import INT8_MAX, INT8_MIN
+from gemmate.program.program import Program, image_of
+from gemmate.tools.cache import cache_folder, digest, ensure
+from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.errors import GemmateError, brief
+
+from .device import Device, check_hardware, kind_of
+
+PLANS_TIMED = 4
+_CHOICE = "fastest"
+
+
+def compile_tuned(graph: Graph, config: Config, planner: str, device: Device) -> Program:
+    check_hardware(config, device.config, "the config")
+
+    def choose(plans: Sequence[LayerPlan]) -> LayerPlan:
+        layer, best = plans[0].layer, plans[:PLANS_TIMED]
+        part = alone(graph, layer)
+        builds = [
+            partial(compile_graph, part, config, planner, itemgetter(i)) for i in range(len(best))
+        ]
+        key = layer.work, [plan.candidate.tiling for plan in best]
+        return best[_fastest(device, f"node {brief(layer.name)}", key, part, builds)]
+
+    # Layers overlap, so the plans that are fastest alone need not be the fastest together.
+    tuned, plain = (compile_graph(graph, config, planner, how) for how in (choose, None))
+    codes = [image_of(program).code for program in (tuned, plain)]
+    if codes[0] == codes[1]:
+        return plain
+    return (tuned, plain)[
+        _fastest(device, "the model", codes, graph, [lambda: tuned, lambda: plain])
+    ]
+
+
+def _fastest(
+    device: Device, what: str, key: object, graph: Graph, builds: Sequence[Callable[[], Program]]
+) -> int:
+    """Which of some programs for a graph is the fastest that is exact. The answer is cached."""
+
+    def measure(folder: Path) -> None:
+        (folder / _CHOICE).write_text(str(_measured(device, what, graph, builds)), "ascii")
+
+    name = digest(kind_of(device), device.config, key)
+    path = ensure(cache_folder() / "plans" / name, measure) / _CHOICE
+    try:
+        return [str(index).encode() for index in range(len(builds))].index(path.read_bytes())
+    except (OSError, ValueError):
+        raise GemmateError(f"the cache's entry {path.parent} is corrupt; delete it") from None
+
+
+def _measured(
+    device: Device, what: str, graph: Graph, builds: Sequence[Callable[[], Program]]
+) -> int:
+    rng = np.random.default_rng(0)
+    inputs = {
+        name: port.from_device(rng.integers(INT8_MIN, INT8_MAX + 1, port.device_shape, np.int8))
+        for name, port in graph.inputs.items()
+    }
+    expected, cycles, problems = reference.run(graph, inputs), {}, []
+    for index, build in enumerate(builds):
+        try:
+            result = device.run(build(), inputs)
+        except (Fault, Hang) as error:
+            problems.append(str(error))
+            continue
+        if result.cycles is None:
+            raise GemmateError("tuning needs a device that counts cycles")
+        if all(np.array_equal(result.outputs[name], expected[name]) for name in expected):
+            cycles[index] = result.cycles
+        else:
+            problems.append("its output differs from the reference")
+    if not cycles:
+        raise GemmateError(f"tuning: no plan for {what} runs correctly: {problems[0]}")
+    for problem in problems:
+        warnings.warn(f"tuning: dropped a plan for {what}: {problem}", RuntimeWarning, stacklevel=1)
+    return min(cycles, key=cycles.__getitem__)

@@ -11,7 +11,17 @@ from PIL import Image
 
 from configs import TINY
 from gemmate import Device, GemmateError
-from gemmate.flows.bench import compiling, gemm, jobs, networks, ports, residual, resnet18, speed
+from gemmate.flows.bench import (
+    compiling,
+    gemm,
+    jobs,
+    networks,
+    planners,
+    ports,
+    residual,
+    resnet18,
+    speed,
+)
 from gemmate.flows.bench.networks import Stage, Stem
 from gemmate.flows.bench.random_layers import random_inputs
 from gemmate.graph import reference
@@ -87,6 +97,49 @@ def test_resnet18(bench, monkeypatch):
     assert "12,345" in text and f"{whole['cycles']:,}" in text and "VTA, board" in drawn
 
 
+def test_planners(bench, cli, monkeypatch):
+    monkeypatch.setitem(planners.NETWORKS, "small", small)
+    report, text, drawn = bench("planners --network small")
+    [comparison] = report["comparisons"]
+    runs = comparison["planners"]
+    assert list(runs) == ["gemmate", "smartshuttle", "ma", "zhang"]
+    assert runs["smartshuttle"]["pruned"] > runs["gemmate"]["pruned"]
+    for planner, run in runs.items():
+        layers = [layer["planners"][planner] for layer in comparison["layers"]]
+        assert sum(layer["write_bytes"] for layer in layers) == run["write_bytes"]
+        assert 0 < run["pruned"] < run["tilings"] and f"{run['cycles']:,}" in text
+    assert (
+        report["predicted"]
+        and "Predicted cycles" in text
+        and "Planners, in predicted figures" in drawn
+    )
+
+    monkeypatch.setattr(jobs, "traffic_bytes", lambda *_: 7)
+    simulated = json.loads(cli("bench planners --network small --config tiny --rtl --json").out)
+    ours = simulated["comparisons"][0]["planners"]["gemmate"]
+    assert not simulated["predicted"] and ours["read_bytes"] == 7
+
+
+def test_a_pooling_that_any_planner_fuses_counts_with_its_convolution():
+    def run(*layers):
+        rest = {"read_bytes": 0, "write_bytes": 0, "tilings": 4, "pruned": 3}
+        rows = [{"name": name, "kind": name, "cycles": cycles, **rest} for name, cycles in layers]
+        return {"cycles": sum(row["cycles"] for row in rows), **rest, "layers": rows}
+
+    ours, theirs = run(("a", 10), ("b", 5), ("pool b", 3)), run(("a", 12), ("pool a", 8), ("b", 6))
+    layers = planners.compare({"gemmate": ours, "ma": theirs})["layers"]
+    speedups = {layer["name"]: layer["planners"]["ma"]["speedup"] for layer in layers}
+    assert speedups == {"a": 20 / 10, "b": 6 / 8}
+
+
+def test_the_larger_designs_have_their_stated_buffers():
+    sizes = {
+        name: sum(value for key, value in vars(config).items() if key.endswith("_kib"))
+        for name, config in planners.designs().items()
+    }
+    assert (sizes["32x32"], sizes["64x64"]) == (256, 512)
+
+
 def test_gemm(bench, cli, monkeypatch):
     monkeypatch.setattr(gemm, "SHAPES", [(9, 30, 6)])
     report, text, drawn = bench("gemm")
@@ -118,15 +171,16 @@ def test_ports(bench, monkeypatch):
 def test_residual_finds_the_worst_predicted_layer(bench, monkeypatch):
     def predict(program, right=jobs.predict):
         prediction = right(program)
-        *most, average, dense = prediction.layers
-        late = replace(average, cycles=average.cycles + 900)
-        return replace(prediction, cycles=2 * prediction.cycles, layers=(*most, late, dense))
+        first, second, *rest = prediction.layers
+        late = replace(second, cycles=second.cycles + 900)
+        return replace(prediction, cycles=2 * prediction.cycles, layers=(first, late, *rest))
 
     monkeypatch.setattr(jobs, "predict", predict)
     monkeypatch.setitem(residual.NETWORKS, "small", SMALL)
     report, text, drawn = bench("residual --network small")
     [run] = report["networks"]
-    assert run["error"] == pytest.approx(1, abs=0.1) and run["worst_layer"]["name"] == "avgpool"
+    assert run["error"] == pytest.approx(1, abs=0.1)
+    assert run["worst_layer"]["name"] == run["layers"][1]["name"]
     assert f"{run['worst_layer']['error']:+.2%}" in text and "small, 12 px" in drawn
 
 
@@ -165,6 +219,8 @@ MISTAKES = {
     "speed --plot plot.svg": (2, "takes no --plot"),
     "gemm --rtl": (2, "takes no --rtl"),
     "residual --network vgg16": (2, "not one of smallest, "),
+    "planners --design 8x8": (2, "not one of 16x16, 32x32, 64x64"),
+    "planners --design 16x16 --config tiny": (2, "takes no --design"),
     "gemm --plot plot.pdf": (1, "must end in .svg or .png"),
     "gemm --plot absent/plot.svg": (1, "no folder absent"),
 }

@@ -8,6 +8,7 @@ from operator import itemgetter
 import click
 
 from gemmate.api.arguments import with_memory
+from gemmate.compiler.planners import DEFAULT_PLANNER
 from gemmate.devices.backend import Progress
 from gemmate.flows.bench import planners
 
@@ -58,18 +59,17 @@ def show(report: Report) -> None:
     for name, config in report["designs"].items():
         kib = {buffer: config[f"{buffer}_kib"] for buffer in _BUFFERS}
         click.echo(
-            f"{name} is {describe(config)}, {config['memory_ports']} ports of "
-            f"{config['bus_bits']} bits and {sum(kib.values())} KiB: "
+            f"{name}: {describe(config)}, {config['memory_ports']} ports of "
+            f"{config['bus_bits']} bits and {sum(kib.values())} KiB ("
             + ", ".join(f"{buffer} {size}" for buffer, size in kib.items())
+            + ")"
         )
     click.echo(
         "Figures are predicted by the cycle model; --rtl simulates them."
         if report["predicted"]
         else "Simulated, bit-exact, with random weights. A layer's bytes are predicted."
     )
-    click.echo(
-        "A speed-up is ours over that planner. A pooling that any fuses counts with its layer."
-    )
+    click.echo("A speed-up is their cycles over ours. A fused pooling counts with its convolution.")
 
 
 def chart(report: Report) -> Chart:
@@ -77,7 +77,7 @@ def chart(report: Report) -> Chart:
 
     def panel(axis: str, figure: Callable[[Report], float]) -> Panel:
         series = {
-            planner: [figure(runs[planner]) / figure(runs[planners.OURS]) for runs in comparisons]
+            planner: [figure(runs[planner]) / figure(runs[DEFAULT_PLANNER]) for runs in comparisons]
             for planner in comparisons[0]
         }
         return Panel(axis, series, "{:.2f}")
@@ -98,9 +98,9 @@ def _source(report: Report) -> str:
 
 def _largest_speedups(comparison: Report) -> Iterator[tuple[str, ...]]:
     for planner in comparison["planners"]:
-        if planner != planners.OURS:
+        if planner != DEFAULT_PLANNER:
             layer = max(comparison["layers"], key=lambda x: x["planners"][planner]["speedup"] or 0)
-            theirs, ours = layer["planners"][planner], layer["planners"][planners.OURS]
+            theirs, ours = layer["planners"][planner], layer["planners"][DEFAULT_PLANNER]
             yield (
                 *(comparison["network"], comparison["design"], planner, layer["name"]),
                 *(count(theirs["cycles"]), count(ours["cycles"]), f"{theirs['speedup']:.2f}"),

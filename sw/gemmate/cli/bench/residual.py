@@ -21,7 +21,7 @@ def measure(request: Request, progress: Progress) -> Report:
 def show(report: Report) -> None:
     runs = report["networks"]
     rows = [
-        (run["name"], _stages(run), str(run["side"]), *run_cells(run), f"{run['error']:+.2%}")
+        (run["name"], _stages(run), str(run["side"]), *run_cells(run), f"{run['error']:+.3%}")
         for run in runs
     ]
     table(["Network", "Blocks x channels"], ["Pixels", *RUN_COLUMNS, "Error"], rows)
@@ -37,10 +37,10 @@ def chart(report: Report) -> Chart:
     runs = report["networks"]
     columns = {
         "Utilization, %": ([run["utilization"] for run in runs], "{:.1f}"),
-        "Prediction error, %": ([abs(run["error"]) for run in runs], "{:.2f}"),
+        "Prediction error, %": ([abs(run["error"]) for run in runs], "{:.2g}"),
         "The same in its worst layer, %": (
             [abs(r["worst_layer"]["error"]) for r in runs],
-            "{:.2f}",
+            "{:.2g}",
         ),
     }
     return Chart(

@@ -87,12 +87,6 @@ def convolution(side: int, channels_in: int, channels_out: int, kernel: int, str
     return net.graph()
 
 
-def bottleneck_block(side: int, channels: int, bottleneck: int) -> Graph:
-    net = RandomLayers(side, channels)
-    _block(net, "block", INPUT, Stage(channels, 1, bottleneck=bottleneck), 1)
-    return net.graph()
-
-
 def _resnet18_stages(more_channels: int) -> list[Stage]:
     return [Stage((64 << n) + more_channels, 2, 2 if n else 1) for n in range(4)]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from gemmate.compiler.cycles.model import predict
 from gemmate.compiler.network import check_widths, compile_graph
-from gemmate.compiler.planners import PLANNERS
+from gemmate.compiler.planners import DEFAULT_PLANNER, PLANNERS
 from gemmate.devices.backend import Progress
 from gemmate.graph.model import Graph
 from gemmate.program.program import image_of
@@ -20,7 +20,6 @@ from .jobs import compiled_job, simulate
 from .networks import resnet18, resnet50, vgg16
 from .steps import steps
 
-OURS = "gemmate"
 NETWORKS: dict[str, Callable[[], Graph]] = {
     "resnet18": resnet18,
     "resnet50": resnet50,
@@ -115,8 +114,8 @@ def _run(name: str, graph: Graph, config: Config, planner: str, rtl: bool) -> _F
 
 
 def _with_ratios(planners: Mapping[str, _Figures]) -> dict[str, _Figures]:
-    """``speedup`` is ours over that planner's."""
-    ours = planners[OURS]["cycles"]
+    """``speedup`` is a planner's cycles over ours."""
+    ours = planners[DEFAULT_PLANNER]["cycles"]
     return {
         planner: {
             **figures,

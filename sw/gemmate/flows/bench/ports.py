@@ -14,7 +14,7 @@ from gemmate_hw.spec.geometry import PORT_STAGES
 from gemmate_hw.spec.memory import Memory
 
 from .jobs import Job, matmul_job, network_job, simulate_whole
-from .networks import bottleneck_block, resnet18
+from .networks import resnet18
 from .steps import steps
 
 FAST_MEMORY = "zcu104"
@@ -23,11 +23,9 @@ PORT_COUNTS = tuple(PORT_STAGES)
 
 WORKLOADS: dict[str, Callable[[Config], Job]] = {
     "ResNet-18": lambda config: network_job("ResNet-18", resnet18(), config),
-    "Thin bottleneck": lambda config: network_job("block", bottleneck_block(56, 64, 16), config),
     "Deep matmul": lambda config: matmul_job(config.block_out, 16384, config.block_in, config),
 }
-"""One is bound by the array. One reads and writes activations at once. One streams both operands,
-each at a vector a cycle."""
+"""The first is bound by the array. The second streams both operands, each at a vector a cycle."""
 
 
 def measure(config: Config, memories: Sequence[str | Memory], progress: Progress) -> dict[str, Any]:

@@ -46,7 +46,9 @@ DESCRIPTOR_CYCLES = 5
 """The descriptor's last word, as it leaves its beat, to the request for the code."""
 DISPATCH_CYCLES = 3
 """A word of the code, as it leaves its beat, to its instruction queue."""
-DISPATCH_WORDS = 4
+SKID_ITEMS = 2
+"""What a skid buffer holds."""
+DISPATCH_WORDS = SKID_ITEMS + 2
 """Words that wait between their beats and a full instruction queue."""
 CUTTER_CYCLES = 8
 """A transfer to its first piece."""

@@ -14,32 +14,28 @@ from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.job import DESCRIPTOR_BYTES
 from gemmate_hw.spec.memory import LINE_BYTES
 
-from .bursts import Line
 from .events import NEVER, Events, Log, Process
 from .queues import InstructionQueue
-from .reads import ReadPort
+from .reads import ReadPort, Requests
 
 
 class Fetch:
     """Reads a few bursts ahead, and deals one word a cycle while its queue has room."""
 
     def __init__(self, events: Events, geometry: Geometry, port: ReadPort) -> None:
-        self.asking_from = NEVER
+        self.requests: Requests = deque()
         self.read_bytes = 0
         self.done_from = NEVER
         self._port = port
         self._bus_bytes, self._burst_bytes = geometry.bus_bytes, geometry.burst_bytes
         self._slots = timing.fetch_bursts(geometry)
         self._queue_cycles = timing.queue_cycles(self._slots * geometry.burst_beats)
-        self._asked: deque[tuple[int, Sequence[Line]]] = deque()
         self._arrived = Log(events)
         """The cycle from which each line's first word can leave the queue of beats."""
         self._lines_read = self._cycle = 0
 
-    def accept(self, cycle: int) -> Sequence[Line]:
-        _, lines = self._asked.popleft()
-        self.asking_from = self._asked[0][0] if self._asked else NEVER
-        return lines
+    def accepted(self, cycle: int) -> None:
+        """Fetch asks again only as it uses a burst up."""
 
     def take(self, cycle: int, pieces: int, last: bool) -> int:
         self._arrived.add(cycle + 1 + self._queue_cycles)
@@ -111,8 +107,7 @@ class Fetch:
         line_bytes = [stop - start for start, stop in _cut(*burst, LINE_BYTES)]
         beats = [-(-size // self._bus_bytes) for size in line_bytes]
         self.read_bytes += sum(beats) * self._bus_bytes
-        self._asked.append((cycle, [(n, n, min(n, 2), 1) for n in beats]))
-        self.asking_from = self._asked[0][0]
+        self.requests.append((cycle, [(n, n, min(n, 2), 1) for n in beats]))
         self._port.arbitrate()
         return [size // WORD_BYTES for size in line_bytes]
 

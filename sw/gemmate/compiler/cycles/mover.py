@@ -16,7 +16,7 @@ from .events import Events, Log, Process
 class Mover:
     """Feeds each transfer's bursts to a subclass, which cuts them as it has room."""
 
-    def __init__(self, events: Events, cutter: Cutter) -> None:
+    def __init__(self, events: Events, cutter: Cutter, room: int) -> None:
         self.retired, self.freed = Log(events), Log(events)
         self.bus_bytes: list[int] = []
         """Of each instruction."""
@@ -32,6 +32,10 @@ class Mover:
         self._runs_cut = Log(events)
         self._runs_fed = 0
         self._run_ends: deque[tuple[int, int]] = deque()
+        self._room, self._room_from = room, 0
+        """Free places in the queue behind the cutter, and the cycle in which the last was freed."""
+        self._left: deque[tuple[int, int]] = deque()
+        """Items that have left that queue and are not yet counted, and when the last did."""
 
     def issue(self, task: Transfer, cycle: int) -> None:
         self._events.awake.append(self._feed(task, cycle))
@@ -62,6 +66,16 @@ class Mover:
         self._run_ends.extend(part.run_ends)
         self._cut = max(self._cut, after)
         return True
+
+    def _reserve(self, items: int) -> int | None:
+        """The first cycle in which the last of some items fits the queue, if that is known yet."""
+        while self._room < items:
+            if not self._left:
+                return None
+            freed, self._room_from = self._left.popleft()
+            self._room += freed
+        self._room -= items
+        return self._room_from - self._room + 1
 
     def _advance(self) -> bool:
         """Go past the burst that has just been cut, and say whether its instruction ends."""

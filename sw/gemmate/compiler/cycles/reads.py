@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from gemmate_hw.spec.memory import PORT_BURSTS, Memory
 from gemmate_hw.spec.timing import CUTTER_CYCLES
@@ -12,15 +12,17 @@ from gemmate_hw.spec.timing import CUTTER_CYCLES
 from .bursts import Line
 from .events import NEVER, Events
 
+Requests: TypeAlias = deque[tuple[int, Sequence[Line]]]
+
 
 class Client(Protocol):
     """A stage that reads."""
 
-    asking_from: int
-    """The cycle from which it offers its next burst."""
+    requests: Requests
+    """Its bursts, each with the cycle from which it is on offer."""
 
-    def accept(self, cycle: int) -> Sequence[Line]:
-        """The port takes that burst."""
+    def accepted(self, cycle: int) -> None:
+        """The port has taken the first of them."""
 
     def take(self, cycle: int, pieces: int, last: bool) -> int:
         """A line is on offer after ``cycle``. Gives the cycle in which its last beat is taken."""
@@ -47,11 +49,11 @@ class ReadPort:
             free = slots[0] if slots[0] > self._accepted else self._accepted + 1
             cycle = NEVER
             for client in clients:
-                if client.asking_from <= free:
-                    cycle, chosen = free, client
-                    break
-                if client.asking_from < cycle:
-                    cycle, chosen = client.asking_from, client
+                if client.requests and (asked := client.requests[0][0]) < cycle:
+                    cycle, chosen = asked, client
+                    if asked <= free:
+                        cycle = free
+                        break
             if cycle == NEVER:
                 return
             if len(clients) > 1:
@@ -67,7 +69,8 @@ class ReadPort:
             due = cycle + self._latency_cycles
             if not self._open:
                 self.waiting_from = max(due, self._moved + 1)
-            self._open.append((due, chosen, chosen.accept(cycle)))
+            self._open.append((due, chosen, chosen.requests.popleft()[1]))
+            chosen.accepted(cycle)
 
     def move_line(self, cycle: int) -> None:
         _, client, lines = self._open[0]

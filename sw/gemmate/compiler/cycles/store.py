@@ -21,7 +21,7 @@ class Store(Mover):
     def __init__(
         self, events: Events, geometry: Geometry, cutter: Cutter, memory: Memory, copies: Rival
     ) -> None:
-        super().__init__(events, cutter)
+        super().__init__(events, cutter, timing.writer_beats(geometry) + 1)  # One is on the pins.
         self.waiting_from = NEVER
         self.mark_cycles: list[int] = []
         self._copies = copies
@@ -32,10 +32,6 @@ class Store(Mover):
         self._open: deque[tuple[int, Sequence[Line], bool, bool]] = deque()
         """Each burst's start and lines, and whether it retires and is marked."""
         self._line = 0
-        self._room = timing.writer_beats(geometry) + 1  # One more waits on the pins.
-        self._left: deque[tuple[int, int]] = deque()
-        """The beats and the last cycle of written lines, which ``_room`` does not count yet."""
-        self._freed = 0
 
     def move_line(self, cycle: int) -> None:
         lines = self._open[0][1]
@@ -56,13 +52,9 @@ class Store(Mover):
             beats, pieces, lines = self.bursts[self.position]
             gathered = max(self._gathered, self._starts[0]) + beats
             if lines:
-                while self._room < beats:
-                    if not self._left:
-                        return
-                    freed_beats, self._freed = self._left.popleft()
-                    self._room += freed_beats
-                self._room -= beats
-                gathered = max(gathered, self._freed - self._room + 1)
+                if (fits := self._reserve(beats)) is None:
+                    return
+                gathered = max(gathered, fits)
             unhindered = self._cut + pieces + timing.STORE_CYCLES + 1
             self._gathered = max(gathered, unhindered)
             backlog = timing.STORE_CYCLES * pieces // beats

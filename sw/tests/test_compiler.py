@@ -1,45 +1,18 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 
 import gemmate
+from compiled import BUFFERS, SMALLEST, ULTRA96, check, kinds, loaded_bytes
 from configs import MODEL_CONFIGS, TINY
 from gemmate.compiler.network import compile_graph, plan_graph
 from gemmate.compiler.plan import MAX_STREAM_INSTRUCTIONS
-from gemmate.graph import reference
 from gemmate.program.program import SCRATCH_REGION, image_of
 from gemmate_hw.spec.arithmetic import Reduce
 from gemmate_hw.spec.geometry import Buffer
-from gemmate_hw.spec.isa import Opcode
 from gemmate_hw.spec.presets import preset_files
 from random_graphs import GraphMaker, configs, graphs
-
-BUFFERS = ("input_kib", "weight_kib", "acc_kib", "output_kib", "residual_kib")
-SMALLEST = replace(TINY, block_in=2, block_out=2, **dict.fromkeys(BUFFERS, 1))
-ULTRA96 = gemmate.Config.load("ultra96")
-
-
-def check(graph, inputs, config, device_name="golden"):
-    program = compile_graph(graph, config)
-    with gemmate.open_device(device_name, config) as device:
-        outputs = device.run(program, inputs).outputs
-    for name, expected in reference.run(graph, inputs).items():
-        np.testing.assert_array_equal(outputs[name], expected)
-    return program
-
-
-def loaded_bytes(program, buffer):
-    return sum(
-        task.length * int(np.prod(task.counts))
-        for task in image_of(program).instructions
-        if task.opcode is Opcode.LOAD and task.buffer is buffer
-    )
-
-
-def kinds(program):
-    return [layer.kind for layer in image_of(program).layers]
 
 
 @settings(max_examples=120, suppress_health_check=list(HealthCheck))
@@ -168,30 +141,3 @@ def test_too_much_scratch_is_refused_before_any_layer_is_emitted(monkeypatch):
         x = maker.add(x, maker.add(other, other))
     with pytest.raises(gemmate.GemmateError, match=r"'make t10'.*scratch region is full"):
         compile_graph(maker.graph(x), replace(ULTRA96, output_kib=4096, residual_kib=4096))
-
-
-def resnet18(maker):
-    def conv(x, channels, side, stride=1):
-        window = {"strides": (stride, stride), "pads": (side // 2,) * 4}
-        return maker.conv(x, channels, (side, side), **window)
-
-    x = conv(maker.input((1, 224, 224, 3)), 64, 7, 2)
-    x = maker.pool(x, Reduce.MAX, (3, 3), scaled=False, strides=(2, 2), pads=(1, 1, 1, 1))
-    for channels in (64, 64, 128, 128, 256, 256, 512, 512):
-        stride = channels // maker.tensors[x][3]
-        y = conv(conv(x, channels, 3, stride), channels, 3)
-        x = maker.add(y, conv(x, channels, 1, stride) if stride > 1 else x)
-    return maker.graph(maker.conv(maker.pool(x, Reduce.SUM, (7, 7)), 1000))
-
-
-def test_resnet18_keeps_the_ultra96_busy():
-    """Cycles do not depend on the values, so random weights stand in for the trained ones."""
-    maker = GraphMaker()
-    graph = resnet18(maker)
-    with gemmate.open_device("verilator", ULTRA96) as device:
-        result = device.run(compile_graph(graph, ULTRA96), maker.inputs)
-    [(name, expected)] = reference.run(graph, maker.inputs).items()
-    np.testing.assert_array_equal(result.outputs[name], expected)
-    assert len(np.unique(expected)) > 50
-    assert graph.macs == 1_814_073_344
-    assert result.cycles <= 7_600_000

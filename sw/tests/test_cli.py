@@ -55,7 +55,7 @@ def test_compile_writes_the_program_and_prints_each_plan(cli, tmp_path):
     assert report["macs"] == NET_MACS
     assert report["inputs"] == {"input": {"shape": [1, 3, 12, 12], "dtype": "float32"}}
     text = cli("compile net.onnx -o new.gmx --config tiny").out
-    assert [layer["plan"] in text for layer in report["layers"]] == [True] * 5
+    assert {layer["plan"] in text for layer in report["layers"]} == {True}
 
 
 def test_inspect_disassembles(cli):

@@ -10,6 +10,7 @@ from configs import TINY
 from gemmate import Assembler, GemmateError
 from gemmate.program.disassembler import Listing
 from gemmate.program.program import image_of
+from pictures import Page, read_trace
 from test_cli import cli as cli
 
 ODD = '../[/red]\x1b[2J\x9b\u202e\r\n  */"$x`|{0}%s é'
@@ -21,7 +22,7 @@ def copier(name):
     asm = Assembler(TINY)
     source, result = asm.input(name, 8, np.int8), asm.output(name, 8, np.int8)
     x, y = (asm.alloc(buffer, 8, name=name) for buffer in ("input", "output"))
-    with asm.layer(name):
+    with asm.layer(name, macs=8):
         asm.load(x, source)
         asm.alu(y, x)
         asm.store(result, y)
@@ -39,6 +40,23 @@ def test_a_programs_names_stay_text(cli):
     assert np.load("out.npz")[ODD].tolist() == list(range(8))
     [message] = cli("run odd.gmx --input x.npy", 1).err.splitlines()
     assert SHOWN in message
+
+
+def test_names_stay_text_in_the_pictures(cli):
+    markup = "</title></svg></td><script>alert(1)</script>\"'><img src=x>&amp;{{1+1}}<!--"
+    pages = []
+    for name, shown, file in (("a", "a", "a"), (ODD + markup, SHOWN + markup, "<b>&lt;")):
+        copier(name).save(f"{file}.gmx")
+        np.savez("in.npz", **{name: np.arange(8, dtype=np.int8)})
+        cli(f"run {file}.gmx --input in.npz --trace t.json --report r.html")
+        page, tracks = Page("r.html"), read_trace("t.json").tracks
+        assert [event["name"] for event in tracks["layers"]] == [shown]
+        assert tracks["load"][0]["name"].startswith(f"load {shown}.2 <- ")
+        assert page.tables["layers"][1][1] == page.tables["waits"][1][1] == [shown, "stream"]
+        assert f"{file}.gmx" in page.texts
+        assert [text for text in page.texts if text.startswith(f"0: {shown}\n")], "its dot"
+        pages.append([(tag, list(attributes)) for tag, attributes in page.elements])
+    assert pages[0] == pages[1]
 
 
 def test_the_lines_of_a_checks_report_stay_whole():

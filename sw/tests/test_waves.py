@@ -15,6 +15,7 @@ from gemmate.api import recorder, waves
 from gemmate.devices.golden import GoldenCore
 from gemmate.tools.verilog import verilog_file
 from gemmate_hw.spec.geometry import Buffer
+from pictures import read_trace
 from test_check import spoil
 from test_cli import cli as cli
 
@@ -53,6 +54,15 @@ def test_a_layer_spans_the_cycles_that_the_report_gives_it(cli):
     assert retirements("named.fst", "compute") == retirements("w.fst", "compute")
 
 
+def test_a_trace_keeps_the_time_of_the_waves(cli):
+    cli(f"{RUN} --waves w.fst --trace t.json --report r.html --check --memory zcu104")
+    tracks = read_trace("t.json").tracks
+    for queue in ("load", "weights", "compute", "store"):
+        ends = [event["args"]["cycle"] + event["args"]["cycles"] for event in tracks[queue]]
+        shown = retirements("w.fst", queue)
+        assert ends == [shown[count] for count in range(1, max(shown) + 1)]
+
+
 def test_a_range_is_a_part_of_the_whole_job(cli):
     cycles = json.loads(cli(f"{RUN} --waves all.fst --json").out)["cycles"]
     assert rising_edges("all.fst") == list(range(cycles + 1))
@@ -89,8 +99,9 @@ def test_the_cycles_that_a_check_suggests_hold_the_instruction(cli, monkeypatch)
     message = cli(f"{RUN} --check", 1).err
     slot, span = re.search(r"(?s)\(weights#(\d+)\).*--cycles (\S+)", message).groups()
     Path("w.fst").write_text("precious")
-    assert "are in w.failed.fst" in cli(f"{RUN} --check --waves w.fst --cycles {span}", 1).err
-    assert Path("w.fst").read_text() == "precious"
+    message = cli(f"{RUN} --check --waves w.fst --cycles {span} --trace t.json", 1).err
+    assert "are in w.failed.fst" in message
+    assert Path("w.fst").read_text() == "precious" and not Path("t.json").exists()
     assert {int(slot), int(slot) + 1} <= retirements("w.failed.fst", "weights").keys()
     cli(f"{RUN} --check --waves w.fst --layer 1", 1)
     edges = rising_edges("w.failed.fst")
@@ -140,7 +151,7 @@ def test_waves_that_are_cut_short_are_told_from_whole_ones(cli):
         ("--waves w.fst --cycles 1-9", 2, "must be FROM:TO"),
         ("--waves w.fst --cycles 0:99999999", 1, "past the job's end, which is at cycle"),
         ("--waves w.fst --cycles 99999999:", 1, "past the job's end"),
-        ("--waves w.fst --layer 5", 1, "numbers are 0 to 4"),
+        ("--waves w.fst --layer 5", 1, "numbers are 0 to 2"),
         ("--waves w.vcd", 1, "must end in .fst"),
         ("--waves absent/w.fst", 1, "there is no folder absent"),
     ],

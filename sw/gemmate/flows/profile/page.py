@@ -12,7 +12,7 @@ from gemmate.program.program import image_of
 from gemmate_hw.spec.errors import printable
 from gemmate_hw.spec.memory import resolve_memory
 
-from .figures import job_figures, layer_figures
+from .figures import Figures, job_figures, layer_figures
 from .roofline import Roofline
 from .run import Run
 from .waits import MEANINGS
@@ -26,7 +26,9 @@ def write_page(path: Path, run: Run) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(printable=printable, number="{:,}".format, share="{:.1%}".format)
+    environment.filters.update(
+        printable=printable, number="{:,}".format, share=_share, error=_error
+    )
     figures = layer_figures(run)
     page = environment.get_template("page.html.jinja").render(
         run=run,
@@ -40,3 +42,16 @@ def write_page(path: Path, run: Run) -> None:
     )
     with replacing(path) as file:
         file.write(page.encode())
+
+
+def _share(fraction: float) -> str:
+    return "<0.1%" if 0 < fraction < 0.001 else f"{fraction:.1%}"
+
+
+def _error(figures: Figures) -> str:
+    """Of the prediction: as a share of the cycles, unless that is too small to show."""
+    excess = figures.predicted_cycles - figures.cycles
+    if not excess:
+        return "exact"
+    share = excess / figures.cycles
+    return f"{share:+.1%}" if abs(share) >= 0.001 else f"off by {abs(excess):,}"

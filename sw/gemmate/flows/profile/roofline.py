@@ -15,7 +15,7 @@ from .figures import Figures
 _WIDTH, _HEIGHT = 1000, 340
 _MARGIN = 1.4
 """The factor between the extreme values and the ends of an axis."""
-_RADII = 3, 11
+_RADII = 4, 11
 _DIGIT_WIDTH, _LINE_HEIGHT = 7, 12
 
 

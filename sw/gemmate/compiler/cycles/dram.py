@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from heapq import heappop
 from typing import Protocol
@@ -10,6 +10,8 @@ from typing import Protocol
 from gemmate_hw.spec.memory import LINE_BYTES, Memory
 
 from .events import NEVER, Events
+
+_STEPS_BETWEEN_SKIPS = 1024
 
 
 class Direction(Protocol):
@@ -21,8 +23,13 @@ class Direction(Protocol):
     def move_line(self, cycle: int) -> None: ...
 
 
-def serve(events: Events, memory: Memory, directions: Sequence[Direction]) -> None:
-    """Grant lines and ring alarms in the order of their cycles, until nothing is left."""
+def serve(
+    events: Events, memory: Memory, directions: Sequence[Direction], skip: Callable[[], int]
+) -> None:
+    """Grant lines and ring alarms in the order of their cycles, until nothing is left.
+
+    Now and then, ``skip`` may put everything off, and gives by how many cycles.
+    """
     rate, unit = Fraction(memory.bytes_per_cycle).limit_denominator().as_integer_ratio()
     price, limit = LINE_BYTES * unit, memory.credit_bytes * unit
     credit, granted, affordable = limit, 0, 0
@@ -30,24 +37,28 @@ def serve(events: Events, memory: Memory, directions: Sequence[Direction]) -> No
     rotations = {d: [*directions[at:], *directions[:at]] for at, d in enumerate(directions, 1)}
     turns, alarms, awake = directions, events.alarms, events.awake
     while True:
-        if awake:
-            events.run_processes()
-        cycle = NEVER
-        for direction in turns:
-            if direction.waiting_from <= affordable:
-                cycle, chosen = affordable, direction
-                break
-            if direction.waiting_from < cycle:
-                cycle, chosen = direction.waiting_from, direction
-        if alarms and alarms[0][0] <= cycle:
-            events.now, _, action = heappop(alarms)
-            action()
-            continue
-        if cycle == NEVER:
-            return
-        credit += (cycle - granted) * rate
-        credit = (credit if credit < limit else limit) - price
-        events.now = granted = cycle
-        affordable = cycle + 1 if credit >= price else cycle - (credit - price) // rate
-        turns = rotations[chosen]
-        chosen.move_line(cycle)
+        for _ in range(_STEPS_BETWEEN_SKIPS):
+            if awake:
+                events.run_processes()
+            cycle = NEVER
+            for direction in turns:
+                if direction.waiting_from <= affordable:
+                    cycle, chosen = affordable, direction
+                    break
+                if direction.waiting_from < cycle:
+                    cycle, chosen = direction.waiting_from, direction
+            if alarms and alarms[0][0] <= cycle:
+                due, _, action = heappop(alarms)
+                events.now = max(events.now, due)
+                action()
+                continue
+            if cycle == NEVER:
+                return
+            credit += (cycle - granted) * rate
+            credit = (credit if credit < limit else limit) - price
+            events.now = granted = cycle
+            affordable = cycle + 1 if credit >= price else cycle - (credit - price) // rate
+            turns = rotations[chosen]
+            chosen.move_line(cycle)
+        skipped = skip()
+        granted, affordable = granted + skipped, affordable + skipped

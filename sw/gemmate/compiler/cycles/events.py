@@ -6,10 +6,11 @@ as far ahead as they are known. Only what competes for a port or the DRAM needs 
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from heapq import heappush
 from itertools import count
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 NEVER = 1 << 200
 
@@ -22,6 +23,8 @@ class Events:
 
     def __init__(self) -> None:
         self.now = 0
+        self.logged = 0
+        """The entries of all logs."""
         self.awake: list[Process] = []
         self.alarms: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
@@ -44,11 +47,19 @@ class Log:
     def __init__(self, events: Events) -> None:
         self.cycles: list[int] = []
         self.sleepers: list[tuple[int, Process]] = []
-        self._awake = events.awake
+        self._events = events
 
     def add(self, cycle: int) -> None:
         self.cycles.append(cycle)
+        self._events.logged += 1
         for sleeper in self.sleepers[:]:
             if sleeper[0] <= len(self.cycles):
                 self.sleepers.remove(sleeper)
-                self._awake.append(sleeper[1])
+                self._events.awake.append(sleeper[1])
+
+
+def delay_all(items: deque[Any], cycles: int) -> None:
+    """Put off each of some cycles, or of tuples that begin with one."""
+    for _ in range(len(items)):
+        item = items.popleft()
+        items.append((item[0] + cycles, *item[1:]) if isinstance(item, tuple) else item + cycles)

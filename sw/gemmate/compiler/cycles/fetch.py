@@ -14,7 +14,7 @@ from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.job import DESCRIPTOR_BYTES
 from gemmate_hw.spec.memory import LINE_BYTES
 
-from .events import NEVER, Events, Log, Process
+from .events import Events, Log, Process
 from .queues import InstructionQueue
 from .reads import ReadPort, Requests
 
@@ -25,7 +25,7 @@ class Fetch:
     def __init__(self, events: Events, geometry: Geometry, port: ReadPort) -> None:
         self.requests: Requests = deque()
         self.read_bytes = 0
-        self.done_from = NEVER
+        self.done_from = 0
         self._port = port
         self._bus_bytes, self._burst_bytes = geometry.bus_bytes, geometry.burst_bytes
         self._slots = timing.fetch_bursts(geometry)

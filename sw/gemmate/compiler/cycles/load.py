@@ -9,7 +9,7 @@ from gemmate_hw.spec import timing
 from gemmate_hw.spec.geometry import Buffer, Geometry
 
 from .bursts import Cutter
-from .events import Events
+from .events import Events, delay_all
 from .mover import Mover
 from .reads import ReadPort, Requests
 from .rivals import Rival
@@ -46,13 +46,23 @@ class Load(Mover):
             self._fill()
         return self._write(cycle, pieces, last)
 
+    def plain_bursts(self) -> int:
+        rival = self._rivals.get(self._task.buffer)
+        return 0 if rival and rival.spans else super().plain_bursts()
+
+    def delay(self, cycles: int) -> None:
+        super().delay(cycles)
+        self._written += cycles
+        delay_all(self.requests, cycles)
+        delay_all(self._skid_free, cycles)
+
     def _write(self, cycle: int, pieces: int, last: bool) -> int:
         rival, retires, _, _ = self._queued[0]
         if cycle < self._written:
             cycle = self._written
         cycle = rival.finish(cycle, pieces) if rival and rival.spans else cycle + pieces
         self._written = cycle
-        self._left.append((pieces, cycle))
+        self._left.append((cycle, pieces))
         if last:
             self._queued.popleft()
             if retires:

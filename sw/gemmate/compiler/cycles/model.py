@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from gemmate.program.program import Image, Program, image_of
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
-from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Buffer, Geometry, Stage
 from gemmate_hw.spec.job import job_addresses
 from gemmate_hw.spec.memory import Memory, resolve_memory
@@ -16,8 +15,9 @@ from gemmate_hw.spec.timing import FINISH_CYCLES
 
 from .bursts import Cutter
 from .compute import Sequencer
+from .cruise import Cruise
 from .dram import Direction, serve
-from .events import NEVER, Events
+from .events import Events
 from .fetch import Fetch
 from .layers import layer_cycles
 from .load import Load
@@ -90,8 +90,8 @@ class _Core:
         self.movers: dict[Stage, Mover] = {Stage.STORE: self.store}
 
         self._directions: list[Direction] = []
-        for stages in PORT_STAGES[config.memory_ports]:
-            port = ReadPort(events, memory)
+        ports = {stages: ReadPort(events, memory) for stages in PORT_STAGES[config.memory_ports]}
+        for stages, port in ports.items():
             for stage in stages:
                 if stage is Stage.FETCH:
                     self.fetch = Fetch(events, geometry, port)
@@ -103,6 +103,7 @@ class _Core:
                 self._directions.append(port)
             if Stage.STORE in stages:
                 self._directions.append(self.store)
+        self._cruise = Cruise(events, list(self.movers.values()), list(ports.values()), self.store)
 
         self._units: dict[Stage, Unit] = {
             **self.movers,
@@ -114,14 +115,11 @@ class _Core:
             words = formats[type(instruction)].words
             queues[instruction.queue].add(instruction, words)
             stream.append((instruction.queue, words))
-        self._tasks = len(image.tasks)
         events.awake += [queues[stage].run(self._units[stage], self._units) for stage in QUEUES]
         events.awake.append(self.fetch.run(descriptor_address, code_address, stream, queues))
 
     def run(self) -> int:
         """The job's cycles."""
-        serve(self._events, self._memory, self._directions)
-        retired = [unit.retired.cycles for unit in self._units.values()]
-        if self.fetch.done_from == NEVER or sum(map(len, retired)) != self._tasks:
-            raise GemmateError("the program cannot finish: a token does not point backwards")
-        return max(self.fetch.done_from, *(log[-1] for log in retired if log)) + FINISH_CYCLES
+        serve(self._events, self._memory, self._directions, self._cruise)
+        retired = (cycle for unit in self._units.values() for cycle in unit.retired.cycles[-1:])
+        return max([self.fetch.done_from, *retired]) + FINISH_CYCLES

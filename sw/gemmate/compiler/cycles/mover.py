@@ -10,7 +10,7 @@ from gemmate_hw.spec.isa import Transfer
 from gemmate_hw.spec.timing import CUTTER_CYCLES, CUTTER_RUNS
 
 from .bursts import Burst, Cutter, Part
-from .events import Events, Log, Process
+from .events import Events, Log, Process, delay_all
 
 
 class Mover:
@@ -35,10 +35,20 @@ class Mover:
         self._room, self._room_from = room, 0
         """Free places in the queue behind the cutter, and the cycle in which the last was freed."""
         self._left: deque[tuple[int, int]] = deque()
-        """Items that have left that queue and are not yet counted, and when the last did."""
+        """When further places were freed, and how many."""
 
     def issue(self, task: Transfer, cycle: int) -> None:
         self._events.awake.append(self._feed(task, cycle))
+
+    def plain_bursts(self) -> int:
+        """The bursts from ``position`` on that nothing waits for, and nothing but the bus slows."""
+        return self._run_ends[0][0] - self.position - 1
+
+    def delay(self, cycles: int) -> None:
+        """Put off all that is under way."""
+        self._cut += cycles
+        self._room_from += cycles
+        delay_all(self._left, cycles)
 
     def _feed(self, task: Transfer, issued: int) -> Process:
         bus_bytes = 0
@@ -72,7 +82,7 @@ class Mover:
         while self._room < items:
             if not self._left:
                 return None
-            freed, self._room_from = self._left.popleft()
+            self._room_from, freed = self._left.popleft()
             self._room += freed
         self._room -= items
         return self._room_from - self._room + 1

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Protocol, TypeAlias
 
 from gemmate_hw.spec.memory import PORT_BURSTS, Memory
 from gemmate_hw.spec.timing import CUTTER_CYCLES
 
 from .bursts import Line
-from .events import NEVER, Events
+from .events import NEVER, Events, delay_all
 
 Requests: TypeAlias = deque[tuple[int, Sequence[Line]]]
 
@@ -77,10 +77,11 @@ class ReadPort:
         beats, pieces, last_two, last_one = lines[self._line]
         self._line += 1
         last = self._line == len(lines)
-        taken = client.take(cycle if cycle > self._taken else self._taken, pieces, last)
-        # The skid holds two beats, so one leaves the bus after the last but one is taken.
+        offered = cycle if cycle > self._taken else self._taken
+        taken = client.take(offered, pieces, last)
+        # The skid holds two beats, so a beat leaves the bus once the last but one is taken.
         if beats > 1:
-            moved = taken - last_two + 1
+            moved = taken - last_two + 1 if beats > 2 else offered + 1
             self._taken_before = taken - last_one
         else:
             moved = cycle if cycle > self._taken_before else self._taken_before + 1
@@ -97,3 +98,21 @@ class ReadPort:
                 self.waiting_from = self._open[0][0]
         if self._free_slots:
             self.arbitrate()
+
+    def next_read(self, *, besides: Container[object]) -> int:
+        """The cycle of the first unfinished request of any other client."""
+        asked = (c.requests[0][0] for c in self.clients if c.requests and c not in besides)
+        taken = (due - self._latency_cycles for due, c, _ in self._open if c not in besides)
+        return min([NEVER, *asked, *taken])
+
+    def delay(self, cycles: int) -> None:
+        """Put off all that is under way."""
+        if self._open:
+            self.waiting_from += cycles
+        self._accepted += cycles
+        self._moved += cycles
+        self._taken += cycles
+        self._taken_before += cycles
+        delay_all(self._open, cycles)
+        delay_all(self._free_slots, cycles)
+        self.arbitrate()

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from gemmate_hw.spec import timing
 from gemmate_hw.spec.geometry import Geometry
 from gemmate_hw.spec.memory import PORT_BURSTS, Memory
 
 from .bursts import Cutter, Line
-from .events import NEVER, Events
+from .events import NEVER, Events, delay_all
 from .mover import Mover
 from .rivals import Rival
+
+_Burst: TypeAlias = tuple[int, Sequence[Line], bool, bool]
+"""When it entered its queue, its lines, and whether it retires and is marked."""
 
 
 class Store(Mover):
@@ -26,11 +30,11 @@ class Store(Mover):
         self.mark_cycles: list[int] = []
         self._copies = copies
         self._latency_cycles = memory.write_latency_cycles
-        self._gathered = self._moved = self._answered = 0
-        self._starts = deque([0] * PORT_BURSTS, PORT_BURSTS)
-        self._free_slots = deque([0] * PORT_BURSTS)
-        self._open: deque[tuple[int, Sequence[Line], bool, bool]] = deque()
-        """Each burst's start and lines, and whether it retires and is marked."""
+        self._gathered = self._started = self._moved = self._answered = 0
+        # A burst is whole before it starts, and open until its response. Each state has a queue.
+        self._whole: deque[_Burst] = deque()
+        self._open: deque[_Burst] = deque()
+        self._free_places, self._free_slots = deque([0] * PORT_BURSTS), deque([0] * PORT_BURSTS)
         self._line = 0
 
     def move_line(self, cycle: int) -> None:
@@ -38,7 +42,7 @@ class Store(Mover):
         beats = lines[self._line][0]
         self._line += 1
         self._moved = cycle + beats - 1
-        self._left.append((beats, self._moved))
+        self._left.append((self._moved, beats))
         self.waiting_from = cycle + beats
         if self._line == len(lines):
             self._line = 0
@@ -46,28 +50,49 @@ class Store(Mover):
             self._turn_to_next()
             self._resume()
 
+    def delay(self, cycles: int) -> None:
+        super().delay(cycles)
+        self.waiting_from += cycles
+        self._gathered += cycles
+        self._started += cycles
+        self._moved += cycles
+        self._answered += cycles
+        for times in (self._whole, self._free_places, self._open, self._free_slots):
+            delay_all(times, cycles)
+
     def _resume(self) -> None:
-        """Start every burst for which the cycle of its slot and its room is known."""
-        while self._free_slots and (self.position < len(self.bursts) or self._next_part()):
-            beats, pieces, lines = self.bursts[self.position]
-            gathered = max(self._gathered, self._starts[0]) + beats
-            if lines:
-                if (fits := self._reserve(beats)) is None:
-                    return
-                gathered = max(gathered, fits)
-            unhindered = self._cut + pieces + timing.STORE_CYCLES + 1
-            self._gathered = max(gathered, unhindered)
-            backlog = timing.STORE_CYCLES * pieces // beats
-            self._cut += pieces + max(gathered - unhindered - backlog, 0)
-            if not lines:
-                written = self._cut + timing.STORE_CYCLES - timing.LOAD_WRITE_CYCLES
-                self._copies.add(written - pieces, written, beats)
-            start = max(self._gathered + 1, self._starts[-1] + 1, self._free_slots.popleft())
-            self._starts.append(start)
-            retires = self._advance()
-            self._open.append((start, lines, retires, self._task.mark))
-            if len(self._open) == 1:
-                self._turn_to_next()
+        """Gather and start every burst for which the cycle of its room is known."""
+        while True:
+            if self._whole and self._free_slots:
+                gathered, lines, retires, marked = self._whole.popleft()
+                self._started = max(gathered + 1, self._started + 1, self._free_slots.popleft())
+                self._free_places.append(self._started)
+                self._open.append((self._started, lines, retires, marked))
+                if len(self._open) == 1:
+                    self._turn_to_next()
+            elif not (self._free_places and self._gather()):
+                return
+
+    def _gather(self) -> bool:
+        if self.position == len(self.bursts) and not self._next_part():
+            return False
+        beats, pieces, lines = self.bursts[self.position]
+        # A copy's beats take no room, but do not pass a full queue.
+        if (fits := self._reserve(beats if lines else 1)) is None:
+            return False
+        if not lines:
+            self._room += 1
+            fits += beats - 1
+        hindered = max(max(self._gathered, self._free_places.popleft()) + beats, fits)
+        unhindered = self._cut + pieces + timing.STORE_CYCLES + 1
+        self._gathered = max(hindered, unhindered)
+        backlog = timing.STORE_CYCLES * pieces // beats
+        self._cut += pieces + max(hindered - unhindered - backlog, 0)
+        if not lines:
+            written = self._cut + timing.STORE_CYCLES - timing.LOAD_WRITE_CYCLES
+            self._copies.add(written - pieces, written, beats)
+        self._whole.append((self._gathered, lines, self._advance(), self._task.mark))
+        return True
 
     def _turn_to_next(self) -> None:
         while self._open:

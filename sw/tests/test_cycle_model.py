@@ -1,0 +1,246 @@
+"""The cycle model against the RTL."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from configs import DEEP, RTL_CONFIGS, TINY
+from gemmate import Config, open_device
+from gemmate.compiler.cycles import bursts
+from gemmate.compiler.cycles.model import predict
+from gemmate.compiler.cycles.reads import ReadPort
+from gemmate.compiler.cycles.store import Store
+from gemmate.compiler.network import compile_graph
+from gemmate.program.program import Region
+from gemmate_hw.spec.arithmetic import Reduce
+from gemmate_hw.spec.encoding import encoding_of
+from gemmate_hw.spec.geometry import Buffer, Stage
+from gemmate_hw.spec.isa import Compute, Opcode, Pattern, Source, Target, Transfer, Wait
+from gemmate_hw.spec.memory import Memory
+from random_graphs import GraphMaker
+from stream_random import SCRATCH, StreamMaker, random_stream
+
+ULTRA96 = Config.load("ultra96")
+CONFIGS = RTL_CONFIGS | {"ultra96": ULTRA96}
+MEMORIES = ("ultra96", "zcu104", "ideal")
+
+
+class RawStream(StreamMaker):
+    """Instructions with only the tokens that are given. Races change no cycle."""
+
+    def regions(self):
+        return Region("constants", 0), Region("scratch", 1 << 22)
+
+    def of(self, instructions):
+        self.tasks = [task for task in instructions if not isinstance(task, Wait)]
+        return self.program(link=lambda config, *_: encoding_of(config).encode(instructions))
+
+
+def raw(config, instructions):
+    return RawStream(config, np.random.default_rng(0)).of(instructions)
+
+
+def move(buffer, length, runs=1, stride=None, *, start=0, rows=1, pitch=0, **fields):
+    """``rows`` of ``runs``, which are adjacent in DRAM unless they have a ``stride``."""
+    return Transfer(
+        **{"opcode": Opcode.STORE if buffer is Buffer.OUTPUT else Opcode.LOAD} | fields,
+        buffer=buffer,
+        length=length,
+        counts=(1, rows, runs),
+        local=Pattern(0, (0, 0, 0)),
+        remote=Pattern(start, (0, pitch, stride or length)),
+        region=SCRATCH,
+    )
+
+
+def gemm(config, outputs, steps, target=Target.EPILOGUE, source=Source.IMMEDIATE):
+    return Compute(
+        opcode=Opcode.GEMM,
+        counts=(1, 1, outputs, 1, 1, steps),
+        lanes=config.block_out,
+        valid=1,
+        input=Pattern(0, (0,) * 6),
+        dest=Pattern(0, (0,) * 3),
+        target=target,
+        source=source,
+    )
+
+
+def in_turn(tasks):
+    """Each task waits for the one before."""
+    for at, task in enumerate(tasks):
+        if at and (other := tasks[at - 1].queue) is not task.queue:
+            yield Wait(
+                queue=task.queue, other=other, count=sum(t.queue is other for t in tasks[:at])
+            )
+        yield task
+
+
+def assert_predicted(program, memory, error, config=None):
+    """Bytes are exact. The job and each layer end on time, to within ``error`` of the job."""
+    device_config = replace(config or program.config, memory=memory)
+    inputs = {name: np.zeros(port.shape, port.dtype) for name, port in program.inputs.items()}
+    with open_device("verilator", device_config) as device:
+        result = device.run(program, inputs)
+    predicted = predict(program, memory, config=config)
+    for kind in ("read_bytes", "write_bytes"):
+        counted = sum(count for name, count in result.counters.items() if name.endswith(kind))
+        assert getattr(predicted, kind) == counted
+    found, expected = (
+        [run.cycles, *np.cumsum([layer.cycles for layer in run.layers])]
+        for run in (predicted, result)
+    )
+    assert found == pytest.approx(expected, abs=error * result.cycles)
+    return predicted, result
+
+
+STORE = move(Buffer.OUTPUT, 40, start=50, mark=True)
+COPY = move(Buffer.OUTPUT, 200, rows=3, opcode=Opcode.COPY, mark=True)
+FILL = move(Buffer.INPUT, 33, rows=9, opcode=Opcode.FILL)
+EXACT = {
+    "empty": lambda c: [],
+    "one stage at a time": lambda c: list(
+        in_turn([move(Buffer.INPUT, 70), move(Buffer.WEIGHT, 9), gemm(c, 3, 5), STORE, FILL, COPY])
+    ),
+    "hazards": lambda c: [
+        gemm(c, 40, 1),
+        gemm(c, 40, 1, Target.RAW),
+        gemm(c, 40, 2, Target.ACC),
+        gemm(c, 40, 2, Target.ACC, Source.ACC),
+        gemm(c, 40, 1, Target.RAW, Source.ACC),
+    ],
+    "long rows": lambda c: [move(Buffer.WEIGHT, 700, 12, 801, start=7)],
+    "narrow loads": lambda c: [move(Buffer.RESIDUAL, 16, 200, 72)],
+    "narrow stores": lambda c: [move(Buffer.OUTPUT, 16, 200, 72, mark=True), COPY],
+    "table": lambda c: [move(Buffer.TABLE, 256, 3)],
+    "fetch-bound": lambda c: [gemm(c, 1, 1)] * 60,
+    "full queue": lambda c: [*[gemm(c, 9, 9)] * 60, STORE],
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("key", CONFIGS)
+def test_simple_streams_are_predicted_to_the_cycle(key, name):
+    program = raw(CONFIGS[key], EXACT[name](CONFIGS[key]))
+    for memory in ("ultra96", "ideal"):
+        assert_predicted(program, memory, 0)
+
+
+WEIGHTS = move(Buffer.WEIGHT, 576, 40)
+CROWDED = {
+    "pixels beside weights": lambda c: [move(Buffer.INPUT, 3, 224, rows=20, pitch=672), WEIGHTS],
+    "bytes beside weights": lambda c: [
+        move(Buffer.INPUT, 1, 5000),
+        move(Buffer.WEIGHT, 8, 300, 64),
+    ],
+    "stores beside loads": lambda c: [
+        WEIGHTS,
+        move(Buffer.OUTPUT, 16, 150, 64, mark=True),
+        move(Buffer.OUTPUT, 500, 20, mark=True),
+        move(Buffer.INPUT, 64, 100, 256),
+    ],
+    "fills between loads": lambda c: [*[move(Buffer.INPUT, 300), replace(FILL, length=900)] * 8],
+    "copies against loads": lambda c: [
+        move(Buffer.OUTPUT, 512, rows=60, opcode=Opcode.COPY),
+        move(Buffer.INPUT, 512, 60),
+    ],
+    "sums against loads": lambda c: [gemm(c, 900, 4, Target.ACC), move(Buffer.ACC, 512, 60)],
+    "short transfers": lambda c: [move(Buffer.INPUT, 5, 12, 9), move(Buffer.OUTPUT, 70)] * 120,
+}
+
+
+@pytest.mark.parametrize("name", CROWDED)
+@pytest.mark.parametrize("key", CONFIGS)
+def test_stages_that_compete(key, name):
+    program = raw(CONFIGS[key], CROWDED[name](CONFIGS[key]))
+    for memory in MEMORIES:
+        assert_predicted(program, memory, 0.01)
+
+
+@pytest.mark.parametrize("key", RTL_CONFIGS)
+def test_random_streams(key):
+    program, _ = random_stream(RTL_CONFIGS[key], np.random.default_rng(0))
+    odd = Memory(
+        bytes_per_cycle=3.3, credit_bytes=700, read_latency_cycles=9, write_latency_cycles=2
+    )
+    for memory in ("pynq-z2", odd):
+        assert_predicted(program, memory, 0.005)
+
+
+@pytest.fixture(scope="module")
+def network():
+    maker = GraphMaker()
+    x = maker.conv(maker.input((1, 40, 40, 3)), 32, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3))
+    x = maker.pool(x, Reduce.MAX, (3, 3), scaled=False, strides=(2, 2), pads=(1, 1, 1, 1))
+    y = maker.conv(x, 96, (3, 3), strides=(2, 2), pads=(1, 1, 1, 1))
+    x = maker.add(maker.conv(y, 96, (3, 3), pads=(1, 1, 1, 1)), maker.conv(x, 96, strides=(2, 2)))
+    return compile_graph(maker.graph(maker.conv(maker.pool(x, Reduce.SUM, (5, 5)), 1000)), ULTRA96)
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_network_and_each_of_its_layers(network, memory):
+    predicted, result = assert_predicted(network, memory, 0.002)
+    for found, expected in zip(predicted.layers, result.layers, strict=True):
+        assert found.cycles == pytest.approx(expected.cycles, rel=0.01, abs=100)
+
+
+def test_the_device_decides_the_bursts_and_the_default_memory():
+    program = raw(replace(DEEP, burst_beats=16), [WEIGHTS])
+    predicted, _ = assert_predicted(program, "zcu104", 0, DEEP)
+    assert predict(program, config=replace(DEEP, memory="zcu104")) == predicted
+    assert predict(program, "zcu104").cycles < predicted.cycles
+
+
+def test_a_layer_counts_the_whole_beats_of_its_own_transfers():
+    first = [move(Buffer.INPUT, 3, 10), FILL, move(Buffer.WEIGHT, 2, 5, 16, start=7), STORE]
+    layers = predict(raw(TINY, [*first, move(Buffer.ACC, 800), COPY])).layers
+    assert [(x.read_bytes, x.write_bytes) for x in layers] == [(32 + 5 * 16, 48), (800, 0)]
+
+
+def test_a_transfer_may_be_cut_in_batches(monkeypatch):
+    loads = [move(Buffer.RESIDUAL, 3, 224, rows=9, pitch=700), move(Buffer.WEIGHT, 999, 9)]
+    program = raw(TINY, [*loads, move(Buffer.OUTPUT, 21, 500, mark=True)])
+    whole = predict(program)
+    monkeypatch.setattr(bursts, "_BATCH_BEATS", 300)
+    assert predict(program) == whole
+
+
+@pytest.fixture
+def lines_stepped(monkeypatch):
+    cycles = []
+    for kind in (ReadPort, Store):
+
+        def move_line(self, cycle, original=kind.move_line):
+            cycles.append(cycle)
+            original(self, cycle)
+
+        monkeypatch.setattr(kind, "move_line", move_line)
+    return cycles
+
+
+NARROW = move(Buffer.INPUT, 8, 40_000, 64)
+HUGE = {
+    "side by side": [NARROW, move(Buffer.OUTPUT, 8, 30_000, 64, mark=True)],
+    "joined late": [
+        NARROW,
+        gemm(TINY, 1000, 200),
+        Wait(queue=Stage.WEIGHTS, other=Stage.COMPUTE, count=1),
+        move(Buffer.WEIGHT, 8, 3000, 64),
+        Wait(queue=Stage.STORE, other=Stage.WEIGHTS, count=1),
+        STORE,
+    ],
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_the_middle_of_a_huge_transfer_is_skipped(name, lines_stepped):
+    assert_predicted(raw(TINY, HUGE[name]), "ultra96", 0.002)
+    assert 0 < len(lines_stepped) < NARROW.counts[-1] / 2
+
+
+def test_bursts_of_another_size_are_not_skipped_at_the_same_pace():
+    """The second row's runs each touch two lines."""
+    assert_predicted(
+        raw(TINY, [move(Buffer.INPUT, 16, 8000, 256, rows=2, pitch=56)]), "ultra96", 0.002
+    )

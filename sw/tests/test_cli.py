@@ -58,6 +58,44 @@ def test_compile_writes_the_program_and_prints_each_plan(cli, tmp_path):
     assert {layer["plan"] in text for layer in report["layers"]} == {True}
 
 
+def test_compile_takes_a_planner_and_a_memory(cli):
+    ours, ma, ideal = (
+        json.loads(cli(f"compile net.onnx -o new.gmx --config tiny --json {flag}").out)
+        for flag in ("", "--planner ma", "--memory ideal")
+    )
+    assert [report["layers"][0]["pruning"]["baseline"] > 0 for report in (ours, ma)] == [
+        False,
+        True,
+    ]
+    assert f"{ours['pruned'] / ours['tilings']:.2%} were pruned" in cli("inspect net.gmx").out
+    assert ideal["predicted_cycles"] < ours["predicted_cycles"]
+    there = json.loads(cli("inspect new.gmx --memory ultra96 --json").out)
+    assert there["predicted_cycles"] > ideal["predicted_cycles"]
+
+
+def test_a_tuned_model_is_no_slower(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("gemmate.api.tuning.cache_folder", lambda: tmp_path)
+    plain, tuned = (
+        json.loads(cli(f"run net.onnx --config tiny --input x.npy --json {flag}").out)["cycles"]
+        for flag in ("", "--tune")
+    )
+    assert list(tmp_path.glob("plans/*/fastest"))
+    cli("compile net.onnx -o new.gmx --config tiny --tune")
+    assert json.loads(cli("run new.gmx --input x.npy --json").out)["cycles"] == tuned <= plain
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("net.gmx --tune", "--tune needs a model"),
+        ("net.gmx --planner ma", "--planner needs a model"),
+        ("net.onnx --tune --device golden", "--tune needs the RTL"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(cli, line, message):
+    assert message in cli(f"run {line} --input x.npy", status=2).err
+
+
 def test_inspect_disassembles(cli):
     disassembly = gemmate.load("net.gmx").disassemble()
     assert cli("inspect net.gmx").out.endswith(disassembly)

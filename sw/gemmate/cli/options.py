@@ -36,7 +36,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 
 def config_was_given() -> bool:
-    return click.get_current_context().get_parameter_source("config") is not ParameterSource.DEFAULT
+    return was_given("config")
+
+
+def was_given(option: str) -> bool:
+    return click.get_current_context().get_parameter_source(option) is not ParameterSource.DEFAULT
 
 
 def check_output(path: Path, suffix: str, *, sources: Iterable[Path]) -> None:
@@ -52,3 +56,15 @@ def check_output(path: Path, suffix: str, *, sources: Iterable[Path]) -> None:
     else:
         return
     raise GemmateError(f"cannot write {path}: {reason}")
+
+
+def check_outputs(paths: dict[str, Path | None], sources: list[Path]) -> None:
+    """Each path is under the suffix that it must have, if any."""
+    given = {suffix: path for suffix, path in paths.items() if path}
+    targets = [os.path.realpath(path) for path in given.values()]
+    for (suffix, path), target in zip(given.items(), targets, strict=True):
+        check_output(path, suffix or path.suffix.lower(), sources=sources)
+        if path.exists() and not path.is_file():
+            raise GemmateError(f"cannot write {path}: it is not a regular file")
+        if targets.count(target) > 1:
+            raise GemmateError(f"cannot write {path}: two options name it")

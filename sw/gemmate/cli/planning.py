@@ -32,17 +32,22 @@ def planning_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return _planner_option(_tune_option(command))
 
 
-def compile_model(model: Path, config: Config, planner: str, tune: bool) -> Program:
+def compile_model(model: Path, config: Config, planner: str) -> Program:
+    from gemmate.api import programs
+
+    from .display import spinner
+
+    with spinner("Compiling"):
+        return programs.compile(model, config, planner=planner)
+
+
+def tune_model(model: Path, config: Config, planner: str) -> Program:
+    """It builds a simulator and takes long, so refuse all that can be refused before it."""
     from gemmate.api import programs
     from gemmate.api.device import open_device
 
-    from .display import BUILDING, progress_bar, spinner
+    from .display import BUILDING, progress_bar
 
-    with spinner("Compiling"):
-        program = programs.compile(model, config, planner=planner)
-    if not tune:
-        return program
-    # Only now, so that a bad model is refused before a simulator is built.
     with (
         progress_bar("Timing a plan", before=BUILDING) as bar,
         open_device("verilator", config, progress=bar) as device,

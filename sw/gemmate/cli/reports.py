@@ -28,6 +28,8 @@ def program_report(program: Program, config: Config | None = None) -> dict[str, 
         "outputs": _ports(program.outputs),
         "macs": sum(layer.macs for layer in image.layers),
         "predicted_cycles": prediction.cycles,
+        "tilings": sum(layer.tilings for layer in image.layers),
+        "pruned": sum(layer.pruned for layer in image.layers),
         "instructions": len(image.instructions),
         "code_bytes": len(image.code),
         "constant_bytes": image.regions[CONSTANTS_REGION].size_bytes,
@@ -39,6 +41,7 @@ def program_report(program: Program, config: Config | None = None) -> dict[str, 
                 "macs": layer.macs,
                 "predicted_cycles": predicted.cycles,
                 "plan": layer.plan,
+                "pruning": asdict(layer.pruning),
             }
             for layer, predicted in zip(image.layers, prediction.layers, strict=True)
         ],
@@ -61,6 +64,8 @@ def print_program_report(report: Mapping[str, Any]) -> None:
         f"{report['macs']:,} MACs in {report['predicted_cycles']:,} cycles, "
         f"as predicted for {describe(report['config'])}"
     )
+    if tilings := report["tilings"]:
+        click.echo(f"{tilings:,} tilings, of which {report['pruned'] / tilings:.2%} were pruned")
     click.echo(
         f"{report['instructions']:,} instructions in {report['code_bytes']:,} bytes, "
         f"{report['constant_bytes']:,} bytes of constants, {report['scratch_bytes']:,} of scratch"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,9 +9,17 @@ from typing import TYPE_CHECKING
 import click
 
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.errors import GemmateError
 
-from .options import FILE, check_output, config_option, config_was_given, json_option, memory_option
+from .options import (
+    FILE,
+    check_outputs,
+    config_option,
+    config_was_given,
+    json_option,
+    memory_option,
+    was_given,
+)
+from .planning import compile_model, planning_options, tune_model
 from .text import print_json, print_line
 
 if TYPE_CHECKING:
@@ -61,6 +68,7 @@ _TOP_VALUES = 5
     type=FILE,
     help="Write a page of each layer's cycles, traffic and waits in the RTL.",
 )
+@planning_options
 @memory_option
 @config_option
 @json_option
@@ -75,6 +83,8 @@ def command(
     cycles: tuple[int, int | None] | None,
     trace: Path | None,
     page: Path | None,
+    planner: str,
+    tune: bool,
     memory: str | None,
     config: Config,
     as_json: bool,
@@ -96,21 +106,32 @@ def command(
         raise click.UsageError(f"{'--cycles' if cycles else '--layer'} needs --waves FILE.fst")
     if layer is not None and cycles:
         raise click.UsageError("give --layer or --cycles, not both")
-    needing_rtl = {"--waves": waves, "--check": check, "--trace": trace, "--report": page}
+    needing_rtl = {
+        "--waves": waves,
+        "--check": check,
+        "--trace": trace,
+        "--report": page,
+        "--tune": tune,
+    }
     for flag, given in needing_rtl.items():
         if given and device_name != "verilator":
             raise click.UsageError(f"{flag} needs the RTL: leave out --device {device_name}")
-    _check_outputs({".npz": output, ".fst": waves, ".html": page, "": trace}, [model, input_path])
+    check_outputs({".npz": output, ".fst": waves, ".html": page, "": trace}, [model, input_path])
     if model.suffix.lower() == ".gmx":
+        if tune or was_given("planner"):
+            flag = "--tune" if tune else "--planner"
+            raise click.UsageError(f"{flag} needs a model: a .gmx is planned already")
         with spinner("Reading the program"):
             program = programs.load(model)
-        config = config if config_was_given() else program.config
+        config = with_memory(config if config_was_given() else program.config, memory)
         check_hardware(program.config, config, str(model))  # Before a simulator is built in vain.
     else:
-        with spinner("Compiling"):
-            program = programs.compile(model, config)
+        config = with_memory(config, memory)
+        program = compile_model(model, config, planner)
     inputs = read_inputs(input_path, program.inputs)
-    config, activity, recorded = with_memory(config, memory), None, None
+    if tune:
+        program = tune_model(model, config, planner)
+    activity, recorded = None, None
     if waves or trace or page:
         from gemmate.api.observed import run_observed
         from gemmate.api.waves import Waves, Window
@@ -159,18 +180,6 @@ def command(
         print_line(f"Trace: {trace}, for https://ui.perfetto.dev")
     if page:
         print_line(f"Report: {page}")
-
-
-def _check_outputs(paths: dict[str, Path | None], sources: list[Path]) -> None:
-    """Each path is under the suffix that it must have, if any."""
-    given = {suffix: path for suffix, path in paths.items() if path}
-    targets = [os.path.realpath(path) for path in given.values()]
-    for (suffix, path), target in zip(given.items(), targets, strict=True):
-        check_output(path, suffix or path.suffix.lower(), sources=sources)
-        if path.exists() and not path.is_file():
-            raise GemmateError(f"cannot write {path}: it is not a regular file")
-        if targets.count(target) > 1:
-            raise GemmateError(f"cannot write {path}: two options name it")
 
 
 def _cycle_range(text: str) -> tuple[int, int | None]:

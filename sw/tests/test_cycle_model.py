@@ -112,7 +112,7 @@ EXACT = {
     ],
     "long rows": lambda c: [move(Buffer.WEIGHT, 700, 12, 801, start=7)],
     "narrow loads": lambda c: [move(Buffer.RESIDUAL, 16, 200, 72)],
-    "narrow stores": lambda c: [move(Buffer.OUTPUT, 16, 200, 72, mark=True), COPY],
+    "narrow stores": lambda c: [move(Buffer.OUTPUT, 16, 200, 72, mark=True)],
     "table": lambda c: [move(Buffer.TABLE, 256, 3)],
     "fetch-bound": lambda c: [gemm(c, 1, 1)] * 60,
     "full queue": lambda c: [*[gemm(c, 9, 9)] * 60, STORE],
@@ -144,6 +144,11 @@ CROWDED = {
     "copies against loads": lambda c: [
         move(Buffer.OUTPUT, 512, rows=60, opcode=Opcode.COPY),
         move(Buffer.INPUT, 512, 60),
+    ],
+    "copies behind stores": lambda c: [
+        move(Buffer.OUTPUT, 16, 200, 72),
+        COPY,
+        move(Buffer.INPUT, 512, 9),
     ],
     "sums against loads": lambda c: [gemm(c, 900, 4, Target.ACC), move(Buffer.ACC, 512, 60)],
     "short transfers": lambda c: [move(Buffer.INPUT, 5, 12, 9), move(Buffer.OUTPUT, 70)] * 120,

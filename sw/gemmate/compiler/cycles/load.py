@@ -60,7 +60,7 @@ class Load(Mover):
         rival, retires, _, _ = self._queued[0]
         if cycle < self._written:
             cycle = self._written
-        cycle = rival.finish(cycle, pieces) if rival and rival.spans else cycle + pieces
+        cycle = rival.finish(cycle, pieces) if rival else cycle + pieces
         self._written = cycle
         self._left.append((cycle, pieces))
         if last:

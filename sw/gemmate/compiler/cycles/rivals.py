@@ -10,12 +10,20 @@ class Rival:
 
     def __init__(self) -> None:
         self.spans: deque[tuple[int, int, int]] = deque()
+        self._timed = 0
+        """The last cycle that a load has been given."""
 
     def add(self, after: int, until: int, writes: int) -> None:
-        self.spans.append((after, until, writes))
+        """Writes in cycles that a load already has are put off, so that they still cost it."""
+        start = max(after, self._timed, self.spans[-1][1] if self.spans else 0)
+        self.spans.append((start, start + until - after, writes))
 
     def finish(self, after: int, pieces: int) -> int:
-        """The cycle of the last of some pieces that take every free cycle from ``after`` on."""
+        """The cycle of the last of some pieces that take every free cycle past ``after``."""
+        self._timed = self._share(after, pieces) if self.spans else after + pieces
+        return self._timed
+
+    def _share(self, after: int, pieces: int) -> int:
         while self.spans and self.spans[0][1] <= after:
             self.spans.popleft()
         cycle = after

@@ -59,11 +59,11 @@ def test_compile_writes_the_program_and_prints_each_plan(cli, tmp_path):
 
 
 def test_compile_takes_a_planner_and_a_memory(cli):
-    ours, ma, ideal = (
+    ours, ruled, ideal = (
         json.loads(cli(f"compile net.onnx -o new.gmx --config tiny --json {flag}").out)
-        for flag in ("", "--planner ma", "--memory ideal")
+        for flag in ("", "--planner smartshuttle", "--memory ideal")
     )
-    assert [report["layers"][0]["pruning"]["baseline"] > 0 for report in (ours, ma)] == [
+    assert [report["layers"][0]["pruning"]["baseline"] > 0 for report in (ours, ruled)] == [
         False,
         True,
     ]

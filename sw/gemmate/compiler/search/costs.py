@@ -110,15 +110,15 @@ class CostModel:
         cycles = vectors * chunks * passes * np.maximum(steps, least)
         nests = t.rows.parts * t.columns.parts * passes
         instructions = nests * self._nest(t.images, t.rows.outputs, t.columns.outputs, self._lanes)
-        return self._computing(cycles, instructions, *Loop)
+        # A group of lanes takes as long however few of them are in use.
+        groups = ceil_div(whole.channels, self._lanes) / ceil_div(t.channels, self._lanes)
+        volume = self._volumes[Loop.PIXELS] * groups * self._volumes[Loop.REDUCTION]
+        return self._computing(cycles, instructions, math.prod(t.trips), volume)
 
-    def _computing(self, cycles: Any, instructions: Array, *loops: Loop) -> Demand:
+    def _computing(self, cycles: Any, instructions: Array, times: Any, volume: Any) -> Demand:
         """An instruction takes at least as long as its queue needs to gather its words."""
-        demand = self._over(Cost(0, 0), *loops)
-        gathering = demand.times * instructions * (encoding_of(self._config).compute.words + 1)
-        return demand._replace(
-            cost=Cost(np.maximum(cycles, gathering) / demand.volume, instructions)
-        )
+        gathering = times * instructions * (encoding_of(self._config).compute.words + 1)
+        return Demand(Cost(np.maximum(cycles, gathering) / volume, instructions), times, volume)
 
     def _nest(self, images: Array, rows: Array, columns: Array, lanes: int) -> Array:
         """Instructions for four output loops, of which one holds three, and for spare lanes."""
@@ -140,20 +140,16 @@ class CostModel:
         parts = len(bands(across)) if across.is_padded else 1
         instructions = parts * self._nest(t.images, rows, columns, lanes)
         cycles = work.images * ceil_div(work.channels, lanes) * taps
-        yield Action.POOL, self._computing(cycles, instructions, *outputs)
         extra = halo(down) * (t.rows.outputs < down.pixels)
         size = t.images * (t.rows.outputs + extra) * t.columns.outputs * t.channels
         pieces = size * geometry.element_bytes / geometry.bus_bytes
         pieces += size / t.channels * (t.channels % geometry.slice_lanes > 0)
-        yield Action.COPY, self._over(Cost(pieces, 1 + (extra > 0)), *outputs)
-        tile = (
-            t.images,
-            *(
-                ceil_div(a.outputs * s.outputs, a.pixels)
-                for a, s in ((down, t.rows), (across, t.columns))
-            ),
-            t.channels,
-        )
+        copies = self._over(Cost(pieces, 1 + (extra > 0)), *outputs)
+        yield Action.COPY, copies
+        yield Action.POOL, self._computing(cycles, instructions, copies.times, copies.volume)
+        height = ceil_div(down.outputs * t.rows.outputs, down.pixels)
+        width = ceil_div(across.outputs * t.columns.outputs, across.pixels)
+        tile = t.images, height, width, t.channels
         yield Action.STORE, self._over(self._image(shape, tile, geometry.element_bytes), *outputs)
         if scaled:
             yield Action.LOAD_POOL_SCALE, self._one_scale()
@@ -186,11 +182,15 @@ class CostModel:
             shape[2:], sizes[2:] = shape[:1:-1], sizes[:1:-1]
         strides = [math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape))]
         cost = self._transfer(list(zip(sizes, strides, strict=True)), item_bytes, writes)
-        pixels = tile[0] * tile[1] * tile[2]
-        ragged = tile[3] % self._geometry.slice_lanes > 0
-        return cost._replace(
-            cycles=cost.cycles + pixels * (tile[3] if self._work.transposed else ragged)
-        )
+        if self._work.transposed:
+            return cost._replace(cycles=cost.cycles + cost.size_bytes / item_bytes)
+        # A piece ends where a beat does, and where a word of the buffer does.
+        bus, run = self._geometry.bus_bytes, tile[3] * item_bytes
+        offsets = run | strides[2] | bus
+        apart = (tile[3] < shape[3]) | (tile[3] % self._geometry.slice_lanes > 0)
+        words = apart * cost.size_bytes / run * ceil_div(run, bus)
+        pieces = cost.size_bytes / bus + words * (1 - (offsets & -offsets) / bus)
+        return cost._replace(cycles=np.maximum(cost.cycles, pieces))
 
     def _weights(self) -> Cost:
         t, (runs, length) = self._tilings, self._footprints.weight_rows

@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple, TypeAlias
 
 from ..pooling import fed_tiles
-from ..shapes import Work, cut
+from ..shapes import Work, ceil_div, cut
 from ..tiling import Loop
 from .actions import LOADS, QUEUE_OF, Action, Operand
 from .prune import Candidate
@@ -47,7 +47,7 @@ def _trips(whole: Sequence[int], tile: Sequence[int]) -> list[tuple[Ranges, floa
 
 class _Builder:
     def __init__(self, work: Work, candidate: Candidate) -> None:
-        self._work, self._tiling = work, candidate.tiling
+        self._work, self._tiling, self._lanes = work, candidate.tiling, candidate.lanes
         self._spaces, tile = candidate.spaces, candidate.tiling.tile
         self._slots = {name: Slots(name, space.slots) for name, space in candidate.spaces.items()}
         self._parts = [_trips(loop.of(work.whole), loop.of(tile)) for loop in Loop]
@@ -117,10 +117,9 @@ class _Builder:
         elif done or not leaves or work.weight_zero_points:
             sums.append(self._slots[Operand.SUMS].take(output)[0])
         out = [self._slots[Operand.OUTPUT].take((*output, done))[0]] if leaves else []
-        share = output_share * chunk_share
-        self._add(
-            Action.COMPUTE, tile, share, [*held, *sums, *out], resumes=done > 0, finishes=finishes
-        )
+        busy, full = (ceil_div(n, self._lanes) for n in (len(tile[3]), self._tiling.tile.channels))
+        share = place_share * chunk_share * busy / full
+        self._add(Action.COMPUTE, tile, share, [*held, *sums, *out], done > 0, finishes)
         self._release(*held, *(sums if leaves else []))
         self._pool()
 

@@ -18,7 +18,7 @@ from .actions import Action, Cost, Operand, Space
 from .costs import CostModel
 from .estimate import Estimate, estimate
 from .footprints import Footprints
-from .space import Tilings, enumerate_tilings
+from .space import Tilings, enumerate_tilings, lanes_of
 
 _SURVIVORS = range(4, 33)
 _CYCLES_A_SURVIVOR = 2_000
@@ -33,6 +33,7 @@ class Candidate(NamedTuple):
     """A tiling, with all that its schedule follows from."""
 
     tiling: Tiling
+    lanes: int
     spaces: dict[Operand, Space]
     costs: dict[Action, Cost]
     instructions: int
@@ -69,6 +70,7 @@ def survivors(config: Config, work: Work, planner: str) -> Survivors:
     candidates = [
         Candidate(
             tilings.tiling(index, bool(footprints.spills[index])),
+            lanes_of(config, work),
             {operand: Space(*_at(index, space)) for operand, space in footprints.spaces.items()},
             {action: Cost(*_at(index, demand.cost)) for action, demand in demands.items()},
             round(figures.instructions[index]),

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gemmate_hw.spec.errors import GemmateError
 
     from .api.device import Device, open_device
+    from .api.prediction import predict
     from .api.programs import compile, load
     from .api.result import Result
     from .program.assembler import Assembler
@@ -28,6 +29,7 @@ __all__ = [
     "compile",
     "load",
     "open_device",
+    "predict",
 ]
 
 _HOMES = {
@@ -40,6 +42,7 @@ _HOMES = {
     "compile": "gemmate.api.programs",
     "load": "gemmate.api.programs",
     "open_device": "gemmate.api.device",
+    "predict": "gemmate.api.prediction",
 }
 
 

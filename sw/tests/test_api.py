@@ -61,6 +61,7 @@ def test_the_public_names():
         "compile",
         "load",
         "open_device",
+        "predict",
     ]
     assert dir(gemmate) == names
     assert [getattr(gemmate, name).__name__ for name in names] == names
@@ -141,6 +142,10 @@ def test_the_memory_changes_the_cycles_and_the_clock_does_not(program):
     results = [run("verilator", program, memory=memory) for memory in ("ideal", None, slow)]
     assert results[0].cycles < results[1].cycles < results[2].cycles
     assert_same(results[0], results[2])
+    for memory, result in zip(("ideal", None, slow), results, strict=True):
+        predicted = gemmate.predict(program, memory=memory)
+        assert predicted.cycles == pytest.approx(result.cycles, rel=0.01)
+        assert [x.name for x in predicted.layers] == [x.name for x in result.layers]
     elsewhere = replace(TINY, memory=slow, clock_mhz=100)
     assert run("verilator", program, elsewhere).cycles == results[2].cycles
 
@@ -196,6 +201,7 @@ def test_a_closed_device_is_refused(device, program):
         (lambda: gemmate.load(3), "path is a int"),
         (lambda: gemmate.load("absent.gmx"), "absent.gmx"),
         (lambda: run("golden", "net.gmx"), "program is a str"),
+        (lambda: gemmate.predict("net.gmx"), "program is a str"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -16,7 +16,6 @@ from PIL import Image
 import gemmate
 from configs import TINY
 from gemmate.cli.main import main
-from gemmate.compiler.cycles.model import predict
 from gemmate.tools.cache import CACHE_VARIABLE
 from onnx_models import QdqModel, lsb_error, residual_net, run_onnxruntime
 
@@ -150,7 +149,7 @@ def test_memory_replaces_the_configs(cli):
 def test_cycles_are_predicted_for_the_memory_that_is_named(cli, tmp_path, line, memory):
     (tmp_path / "ideal.toml").write_text('base = "tiny"\nmemory = "ideal"')
     report, text = json.loads(cli(f"{line} --json").out), cli(line).out
-    prediction = predict(gemmate.load("net.gmx"), memory)
+    prediction = gemmate.predict(gemmate.load("net.gmx"), memory=memory)
     expected = [part.cycles for part in (*prediction.layers, prediction)]
     assert [part["predicted_cycles"] for part in (*report["layers"], report)] == expected
     assert [cycles for cycles in expected if f"{cycles:,}" not in text.split()] == []

@@ -83,7 +83,7 @@ def assert_predicted(program, memory, error, config=None):
     inputs = {name: np.zeros(port.shape, port.dtype) for name, port in program.inputs.items()}
     with open_device("verilator", device_config) as device:
         result = device.run(program, inputs)
-    predicted = predict(program, memory, config=config)
+    predicted = predict(program, device_config)
     for kind in ("read_bytes", "write_bytes"):
         counted = sum(count for name, count in result.counters.items() if name.endswith(kind))
         assert getattr(predicted, kind) == counted
@@ -190,11 +190,10 @@ def test_a_network_and_each_of_its_layers(network, memory):
         assert found.cycles == pytest.approx(expected.cycles, rel=0.01, abs=100)
 
 
-def test_the_device_decides_the_bursts_and_the_default_memory():
+def test_the_device_decides_the_bursts():
     program = raw(replace(DEEP, burst_beats=16), [WEIGHTS])
     predicted, _ = assert_predicted(program, "zcu104", 0, DEEP)
-    assert predict(program, config=replace(DEEP, memory="zcu104")) == predicted
-    assert predict(program, "zcu104").cycles < predicted.cycles
+    assert predict(program, replace(program.config, memory="zcu104")).cycles < predicted.cycles
 
 
 def test_a_layer_counts_the_whole_beats_of_its_own_transfers():

@@ -104,7 +104,7 @@ def test_saving_what_was_loaded_gives_the_same_bytes(name, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
-def test_loading_and_running_import_only_numpy():
+def test_loading_running_and_predicting_import_only_numpy():
     script = f"""
 import sys, numpy
 before = set(sys.modules)
@@ -112,6 +112,7 @@ import gemmate
 program = gemmate.load({str(FIXTURES / "graph.gmx")!r})
 inputs = {{k: numpy.zeros(port.shape, port.dtype) for k, port in program.inputs.items()}}
 gemmate.open_device("golden", program.config).run(program, inputs)
+gemmate.predict(program)
 print(*{{name.split(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from gemmate.program.program import Program
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
@@ -20,6 +21,14 @@ def as_config(config: Config | PathLike) -> Config:
     if not isinstance(config, str | os.PathLike):
         raise GemmateError(f"config = {config!r:.80}: must be a Config, a preset's name or a path")
     return Config.load(config)
+
+
+def check_program(program: object) -> None:
+    if not isinstance(program, Program):
+        raise GemmateError(
+            f"program is a {type(program).__name__}; "
+            "it must come from `compile`, `load` or `Assembler.build`"
+        )
 
 
 def with_memory(config: Config, memory: str | Mapping[str, float] | None) -> Config:

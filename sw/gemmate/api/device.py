@@ -13,7 +13,7 @@ from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config, program_keys
 from gemmate_hw.spec.errors import GemmateError
 
-from .arguments import PathLike, as_config, with_memory
+from .arguments import PathLike, as_config, check_program, with_memory
 from .result import Result, result_of
 
 
@@ -37,11 +37,7 @@ class Device:
         names the first instruction that goes wrong.
         """
         backend = self._open_backend()
-        if not isinstance(program, Program):
-            raise GemmateError(
-                f"program is a {type(program).__name__}; "
-                "it must come from `compile`, `load` or `Assembler.build`"
-            )
+        check_program(program)
         check_hardware(program.config, self._config)
         arrays = inputs_to_device(program.inputs, inputs)
         execute = backend.check if check else backend.execute

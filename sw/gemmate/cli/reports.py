@@ -21,7 +21,7 @@ from .text import print_line
 
 def program_report(program: Program, config: Config | None = None) -> dict[str, Any]:
     """The prediction is for a device of ``config``, by default the program's."""
-    image, prediction = image_of(program), predict(program, config=config)
+    image, prediction = image_of(program), predict(program, config)
     return {
         "config": config_to_dict(config or program.config),
         "inputs": _ports(program.inputs),

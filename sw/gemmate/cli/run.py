@@ -150,7 +150,7 @@ def command(
     if output:
         write_outputs(output, result.outputs)
     with spinner("Predicting the cycles"):
-        prediction = predict(program, config=config)
+        prediction = predict(program, config)
     if activity:
         from gemmate.flows.profile.page import write_page
         from gemmate.flows.profile.run import Run

@@ -10,7 +10,7 @@ from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Buffer, Geometry, Stage
 from gemmate_hw.spec.job import job_addresses
-from gemmate_hw.spec.memory import Memory, resolve_memory
+from gemmate_hw.spec.memory import resolve_memory
 from gemmate_hw.spec.timing import FINISH_CYCLES
 
 from .bursts import Cutter
@@ -30,6 +30,7 @@ from .store import Store
 
 @dataclass(frozen=True, kw_only=True)
 class LayerPrediction:
+    name: str
     cycles: int
     """From the end of the layer before to this layer's last store."""
     read_bytes: int
@@ -47,12 +48,10 @@ class Prediction:
     layers: tuple[LayerPrediction, ...]
 
 
-def predict(
-    program: Program, memory: str | Memory | None = None, *, config: Config | None = None
-) -> Prediction:
-    """One job on a device of ``config``, by default the program's, and by default its memory."""
-    image, config = image_of(program), config or program.config
-    core = _Core(image, config, resolve_memory(config.memory if memory is None else memory))
+def predict(program: Program, config: Config | None = None) -> Prediction:
+    """One job on a device of ``config`` and its memory: by default, the program's."""
+    image = image_of(program)
+    core = _Core(image, config or program.config)
     cycles = core.run()
 
     moved = {stage: iter(mover.bus_bytes) for stage, mover in core.movers.items()}
@@ -62,7 +61,9 @@ def predict(
         image.layers, layer_cycles(image.layers, core.store.mark_cycles), strict=True
     ):
         read, written = _totals(traffic[layer.start : layer.stop])
-        layers.append(LayerPrediction(cycles=spent, read_bytes=read, write_bytes=written))
+        layers.append(
+            LayerPrediction(name=layer.name, cycles=spent, read_bytes=read, write_bytes=written)
+        )
     read, written = _totals(traffic)
     read += core.fetch.read_bytes
     return Prediction(cycles=cycles, read_bytes=read, write_bytes=written, layers=tuple(layers))
@@ -79,8 +80,8 @@ def _totals(traffic: Iterable[tuple[Stage, int] | None]) -> tuple[int, int]:
 class _Core:
     """The stages, wired as in the hardware, with one job to run."""
 
-    def __init__(self, image: Image, config: Config, memory: Memory) -> None:
-        geometry, events = Geometry(config), Events()
+    def __init__(self, image: Image, config: Config) -> None:
+        geometry, memory, events = Geometry(config), resolve_memory(config.memory), Events()
         self._events, self._memory = events, memory
         sizes = [region.size_bytes for region in image.regions]
         descriptor_address, code_address, *regions, _ = job_addresses(0, len(image.code), sizes)

@@ -101,7 +101,7 @@ def _run(name: str, graph: Graph, config: Config, planner: str, rtl: bool) -> _F
     program = compile_graph(graph, config, planner=planner)
     prediction = predict(program)
     layers: list[_Figures] = [
-        {key: getattr(layer, key) for key in ("name", "kind", "tilings", "pruned")} | vars(figures)
+        {key: getattr(layer, key) for key in ("kind", "tilings", "pruned")} | vars(figures)
         for layer, figures in zip(image_of(program).layers, prediction.layers, strict=True)
     ]
     overall = vars(prediction)

@@ -191,6 +191,7 @@ MISTAKES = {
     "run net.gmx --input x.npy --trace t --device golden": (2, "--trace needs the RTL"),
     "run net.gmx --input x.npy --report r.html --device golden": (2, "--report needs the RTL"),
     "run net.gmx --input x.npy --trace net.gmx": (1, "this command reads it"),
+    "run net.gmx --input x.npy --trace net.onnx": (1, "it exists, and is not a trace"),
     "run net.gmx --input x.npy --trace absent/t.json": (1, "no folder absent"),
     "run net.gmx --input x.npy --trace r.html --report ./r.html": (1, "two options name it"),
     "run net.gmx --input x.npy --report r.txt": (1, "must end in .html"),

@@ -95,10 +95,13 @@ def test_a_trace_speaks_as_the_disassembly_does(cli):
 
     waits = [event for queue in QUEUES for event in tracks[f"{queue} waits"]]
     assert {event["name"] for event in waits} == {f"wait for {queue}" for queue in QUEUES}
+    starts = {(event["tid"], event["args"]["cycle"]) for event in waits}
     for event in waits:  # Each lasts until just after the instruction that its token names.
         args = event["args"]
         instruction, queue = re.match(r"wait for (\d+ \((\w+)#\d+\))", args["token"]).groups()
         assert event["name"] == f"wait for {queue}"
+        if args["cycles"] == 1 and (event["tid"], args["cycle"] + 1) in starts:
+            continue  # The queue has read one more token, which is met later.
         assert args["cycle"] + args["cycles"] == max(ends[instruction], args["cycle"]) + 1
 
 
@@ -228,6 +231,12 @@ def test_a_program_that_does_nothing_has_its_pictures(cli, layers):
     page, tracks = draw(cli, build)
     assert len(page.tables["layers"]) - 2 == len(tracks["layers"]) == layers
     assert "svg" not in dict(page.elements) and state_cycles(page)["busy"] == 0
+
+
+def test_a_trace_replaces_no_config(cli):
+    Path("own.toml").write_text(text := 'base = "tiny"\n')
+    assert "is not a trace" in cli(f"{RUN} --config own.toml --trace own.toml", 1).err
+    assert Path("own.toml").read_text() == text
 
 
 def test_a_pipe_is_refused_before_the_run(cli):

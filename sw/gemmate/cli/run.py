@@ -117,6 +117,10 @@ def command(
         if given and device_name != "verilator":
             raise click.UsageError(f"{flag} needs the RTL: leave out --device {device_name}")
     check_outputs({".npz": output, ".fst": waves, ".html": page, "": trace}, [model, input_path])
+    if trace:
+        from gemmate.flows.profile.trace import check_replaceable
+
+        check_replaceable(trace)
     if model.suffix.lower() == ".gmx":
         if tune or was_given("planner"):
             flag = "--tune" if tune else "--planner"

@@ -14,13 +14,14 @@ from gemmate.devices.activity import Steps
 from gemmate.program.disassembler import Listing
 from gemmate.program.files import replacing
 from gemmate.program.program import image_of
-from gemmate_hw.spec.errors import printable
+from gemmate_hw.spec.errors import GemmateError, printable
 from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Geometry, Stage
 from gemmate_hw.spec.isa import Wait
 
 from .run import Run
 from .waits import State, awaited
 
+_HEADER = '{"displayTimeUnit":"ns","traceEvents":[\n'
 _PROCESS = 1
 _MOST_SAMPLES = 1 << 14
 _LEAST_SAMPLE_CYCLES = 32
@@ -35,9 +36,17 @@ class _Slice(NamedTuple):
     facts: dict[str, Any]
 
 
+def check_replaceable(path: Path) -> None:
+    """A trace may have any name, so no suffix keeps it from replacing a config or a model."""
+    if path.exists():
+        with path.open("rb") as file:
+            if not _HEADER.encode().startswith(file.read(len(_HEADER))):
+                raise GemmateError(f"cannot write {path}: it exists, and is not a trace")
+
+
 def write_trace(path: Path, run: Run) -> None:
     with replacing(path) as file:
-        separator = '{"displayTimeUnit":"ns","traceEvents":[\n'
+        separator = _HEADER
         for event in _events(run):
             text = json.dumps({"pid": _PROCESS, **event}, separators=(",", ":"))
             file.write(f"{separator}{text}".encode())

@@ -69,6 +69,14 @@ def test_another_memory_is_timed_anew(device, tmp_path):
     assert set(tmp_path.glob("plans/*/fastest")) > entries
 
 
+def test_another_build_of_the_simulator_is_timed_anew(device):
+    tuned_code(device)
+    device.runs.clear()
+    device._open_backend().identity += " edited"
+    tuned_code(device)
+    assert len(device.runs) >= tuning.PLANS_TIMED
+
+
 @pytest.mark.parametrize(("spoil", "message"), [(wrong, "differs"), (hang, "it hung")])
 def test_a_plan_that_is_not_exact_is_dropped_however_fast(
     device, tmp_path, monkeypatch, spoil, message

@@ -104,9 +104,8 @@ def open_device(
     return Device(BACKENDS[name](config), config, progress)
 
 
-def kind_of(device: Device) -> str:
-    """With its config, this tells an open device from any other whose cycles may differ."""
-    return type(device._open_backend()).__name__
+def identity_of(device: Device) -> str:
+    return device._open_backend().identity
 
 
 def check_hardware(built_for: Config, found: Config, what: str = "the program") -> None:

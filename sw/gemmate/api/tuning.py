@@ -22,7 +22,7 @@ from gemmate.tools.cache import cache_folder, digest, ensure
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError, brief
 
-from .device import Device, check_hardware, kind_of
+from .device import Device, check_hardware, identity_of
 
 PLANS_TIMED = 4
 _CHOICE = "fastest"
@@ -58,7 +58,7 @@ def _fastest(
     def measure(folder: Path) -> None:
         (folder / _CHOICE).write_text(str(_measured(device, what, graph, builds)), "ascii")
 
-    name = digest(kind_of(device), device.config, key)
+    name = digest(identity_of(device), device.config, key)
     path = ensure(cache_folder() / "plans" / name, measure) / _CHOICE
     try:
         return [str(index).encode() for index in range(len(builds))].index(path.read_bytes())

@@ -54,6 +54,9 @@ class Mismatch(GemmateError):
 
 
 class Backend(Protocol):
+    identity: str
+    """With its config, this tells the device from any other whose cycles may differ."""
+
     def execute(
         self, program: Program, inputs: Mapping[str, Array], progress: Progress | None = None
     ) -> Execution:

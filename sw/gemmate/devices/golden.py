@@ -147,6 +147,8 @@ class Job:
 class GoldenBackend:
     """Runs programs on a :class:`GoldenCore`. It keeps no time."""
 
+    identity = "golden"
+
     def __init__(self, config: Config) -> None:
         self._core = GoldenCore(config)
 

@@ -26,6 +26,7 @@ class VerilatorBackend:
     """The accelerator that ``library`` holds, on the memory that its ``config`` names."""
 
     def __init__(self, config: Config, library: Path) -> None:
+        self.identity = library.parent.name  # A hash of the Verilog and the harness.
         self._config, self._library = config, library
         self._simulator = Simulator(config, library)
         self._driver = Driver(self._simulator, config)

@@ -7,7 +7,7 @@ import gemmate
 from compiled import BUFFERS, SMALLEST, ULTRA96, check, kinds, loaded_bytes
 from configs import MODEL_CONFIGS, TINY
 from gemmate.compiler.network import compile_graph, plan_graph
-from gemmate.compiler.plan import MAX_STREAM_INSTRUCTIONS
+from gemmate.compiler.search.prune import MAX_STREAM_INSTRUCTIONS
 from gemmate.program.program import SCRATCH_REGION, image_of
 from gemmate_hw.spec.arithmetic import Reduce
 from gemmate_hw.spec.geometry import Buffer

@@ -20,7 +20,8 @@ from configs import TINY
 from gemmate import GemmateError
 from gemmate.cli.inputs import read_inputs
 from gemmate.compiler.lower import Layer
-from gemmate.compiler.plan import MAX_STREAM_INSTRUCTIONS, plan_layers
+from gemmate.compiler.plan import plan_layers
+from gemmate.compiler.search.prune import MAX_STREAM_INSTRUCTIONS
 from gemmate.compiler.shapes import Axis, Work
 from gemmate.frontends.onnx.files import MAX_CONSTANT_ITEMS, MAX_NODES, check_constants
 from gemmate.frontends.onnx.reader import MIN_OPSET

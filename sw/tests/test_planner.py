@@ -16,7 +16,10 @@ from configs import TINY
 from gemmate.compiler.cycles.model import predict
 from gemmate.compiler.matmul import compile_matmul
 from gemmate.compiler.network import compile_graph, emit_plan, plan_graph
-from gemmate.compiler.planners import PLANNERS
+from gemmate.compiler.plan import best_estimate
+from gemmate.compiler.planners import BASELINES, PLANNERS
+from gemmate.compiler.search.prune import MAX_STREAM_INSTRUCTIONS
+from gemmate.compiler.shapes import Axis, Work
 from gemmate.compiler.tiling import ORDERS, Loop
 from gemmate.flows.bench import jobs, networks
 from gemmate.program.program import SCRATCH_REGION, image_of
@@ -26,7 +29,6 @@ from gemmate_hw.spec.isa import Opcode
 from random_graphs import GraphMaker, configs, graphs
 
 SAME = {"pads": (1, 1, 1, 1)}
-BASELINES = "smartshuttle", "ma", "zhang"
 _names = count()
 
 
@@ -188,6 +190,24 @@ def test_ma_splits_a_reduction_least_and_zhang_finishes_each_output_tile():
         for name in ("gemmate", "ma", "zhang")
     )
     assert (ours.tile.depth < 256, ma.tile.depth, zhang.order) == (True, 256, ORDERS[0])
+
+
+def test_a_tiling_within_the_limit_is_preferred_to_a_faster_one():
+    work = Work(columns=Axis.pointwise(11_000), channels=11_000, depth=11_000, raw=True)
+    assert best_estimate(ULTRA96, work).instructions <= MAX_STREAM_INSTRUCTIONS
+
+
+def test_a_layer_of_very_many_tiles_is_chosen_by_its_estimate(monkeypatch):
+    monkeypatch.delattr("gemmate.compiler.plan.schedule_cycles")
+    [plan] = plan_graph(networks.convolution(48, 256, 256, 3, 1), SMALLEST).layers
+    assert plan.pruning.scheduled == 1
+
+
+def test_a_stack_past_the_limit_is_refused_before_it_is_planned(monkeypatch):
+    monkeypatch.delattr("gemmate.compiler.matmul.plan_layers")
+    stack = np.ones((2000, 200, 200), np.int8)
+    with pytest.raises(gemmate.GemmateError, match="a stack of 2,000 products takes about"):
+        compile_matmul(stack, stack, SMALLEST)
 
 
 def test_an_unknown_planner_is_refused_by_name():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,8 @@ from gemmate_hw.spec.errors import GemmateError
 
 from .emit import emit_layer
 from .lower import Layer
-from .plan import MAX_STREAM_INSTRUCTIONS, plan_layers
+from .plan import LayerPlan, best_estimate, plan_layers
+from .search.prune import MAX_STREAM_INSTRUCTIONS
 from .search.slots import Buffers
 from .shapes import Axis, Work
 
@@ -80,13 +81,18 @@ def _compile(a: Array, b: Array, config: Config) -> Matmul:
         zero_point=a_level,
         weight_zero_points=np.full(channels, b_level),
     )
-    [plan] = plan_layers([layer], config).layers
-    if (instructions := count * plan.candidate.instructions) > MAX_STREAM_INSTRUCTIONS:
+    if (instructions := count * best_estimate(config, work).instructions) > MAX_STREAM_INSTRUCTIONS:
+        what = f"a stack of {count:,} products" if count > 1 else "it"
         raise GemmateError(
-            f"a stack of {count:,} products takes about {instructions:,} instructions; "
-            f"the limit is {MAX_STREAM_INSTRUCTIONS:,}"
+            f"{what} takes about {instructions:,} instructions; "
+            f"the limit is {MAX_STREAM_INSTRUCTIONS:,}. Larger buffers need fewer"
         )
     _check_sums(a, b, elements.geometry.sum_bits)
+
+    def within_limit(plans: Sequence[LayerPlan]) -> LayerPlan:
+        return next(x for x in plans if count * x.candidate.instructions <= MAX_STREAM_INSTRUCTIONS)
+
+    [plan] = plan_layers([layer], config, choose=within_limit).layers
     source = asm.input("a", a.shape, elements.activation)
     result = asm.output("c", (count, rows, channels), elements.sum)
     with asm.layer(layer.name, layer.macs):

@@ -15,12 +15,9 @@ from gemmate_hw.spec.errors import GemmateError
 from .lower import Layer, pooled
 from .planners import DEFAULT_PLANNER
 from .search.operations import operations
-from .search.prune import Candidate, survivors
+from .search.prune import INSTRUCTIONS_SCHEDULED, MAX_STREAM_INSTRUCTIONS, Candidate, survivors
 from .search.schedule import schedule_cycles
 from .shapes import Work
-
-MAX_STREAM_INSTRUCTIONS = 1_000_000
-"""In a compiled program, as estimated from its plan. Tokens are not counted."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +62,16 @@ def plan_layers(
 ) -> Plan:
     """Keep each layer's shortest schedule. ``outputs`` are the tensors that must reach DRAM."""
     layers = list(layers)
-    # From the estimates alone, so that too long a stream is refused before the slow part.
-    _check_length(
-        (layer, survivors(config, layer.work.simplified(), planner).candidates[0])
-        for layer in layers
-    )
+    _check_length((layer, best_estimate(config, layer.work, planner)) for layer in layers)
     ranked = _fused(layers, outputs, lambda layer: _ranked(config, layer, planner))
     plans = tuple(choose(options) if choose else options[0] for options in ranked)
     _check_length((plan.layer, plan.candidate) for plan in plans)
     return Plan(config, plans)
+
+
+def best_estimate(config: Config, work: Work, planner: str = DEFAULT_PLANNER) -> Candidate:
+    """It needs no schedule, so too long a stream can be refused before the slow part."""
+    return survivors(config, work.simplified(), planner).candidates[0]
 
 
 def _check_length(layers: Iterable[tuple[Layer, Candidate]]) -> None:
@@ -112,8 +110,13 @@ def _ranked(config: Config, layer: Layer, planner: str) -> list[LayerPlan]:
 
 @lru_cache(maxsize=1024)
 def _schedules(config: Config, work: Work, planner: str) -> list[tuple[Candidate, float]]:
+    def cycles(candidate: Candidate) -> float:
+        if candidate.instructions > INSTRUCTIONS_SCHEDULED:
+            return candidate.estimated_cycles  # Over so many tiles, its two ends matter little.
+        return schedule_cycles(config, candidate, operations(work, candidate))
+
     timed = [
-        (each, schedule_cycles(config, each, operations(work, each)) + each.charge_cycles)
+        (each, cycles(each) + each.charge_cycles)
         for each in survivors(config, work, planner).candidates
         if each.instructions <= MAX_STREAM_INSTRUCTIONS
     ]

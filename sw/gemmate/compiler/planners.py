@@ -64,12 +64,8 @@ def _with_whole_rows(t: Tilings, *wishes: Array) -> Array:
     return allowed
 
 
-PLANNERS: dict[str, Planner] = {
-    DEFAULT_PLANNER: _gemmate,
-    "smartshuttle": _smartshuttle,
-    "ma": _ma,
-    "zhang": _zhang,
-}
+BASELINES: dict[str, Planner] = {"smartshuttle": _smartshuttle, "ma": _ma, "zhang": _zhang}
+PLANNERS: dict[str, Planner] = {DEFAULT_PLANNER: _gemmate, **BASELINES}
 
 
 def check_planner(name: object) -> None:

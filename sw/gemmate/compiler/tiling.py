@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import permutations
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .layouts import Layout
 from .shapes import Tile
@@ -45,7 +45,16 @@ class Tiling(NamedTuple):
     """Partial sums wait in DRAM, since those in progress do not fit the accumulator buffer."""
 
     def weight_rows(self, kernel_rows: int, kernel_columns: int, depth: int) -> tuple[int, int]:
-        """The runs of adjacent inputs that one output sums: how many, and their length."""
-        length = depth * (kernel_columns if self.columns.taps_adjacent else 1)
-        length *= kernel_rows if self.stacked else 1
-        return kernel_rows * kernel_columns * depth // length, length
+        adjacent = self.columns.taps_adjacent
+        return weight_rows(kernel_rows, kernel_columns, depth, self.stacked, adjacent)
+
+
+def weight_rows(
+    rows: Any, columns: Any, depth: Any, stacked: Any, adjacent: Any
+) -> tuple[Any, Any]:
+    """The runs of adjacent inputs that one output sums: how many, and their length.
+
+    It takes the sizes of a part of a kernel, as numbers or as arrays of them.
+    """
+    joined = rows**stacked * columns**adjacent
+    return rows * columns // joined, joined * depth

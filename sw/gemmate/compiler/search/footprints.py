@@ -15,7 +15,7 @@ from gemmate_hw.spec.geometry import SCALE_PITCH_BYTES
 
 from ..pooling import halo, outputs_before
 from ..shapes import Axis, ceil_div
-from ..tiling import Loop
+from ..tiling import Loop, weight_rows
 from .actions import BUFFERS, Operand, Space
 from .space import Tilings, lanes_of
 
@@ -32,12 +32,9 @@ class Footprints:
 
     @cached_property
     def weight_rows(self) -> tuple[Array, Array]:
-        """:meth:`Tiling.weight_rows` of a whole tile."""
+        """Of a whole tile."""
         t = self._tilings
-        joined = np.where(t.columns.adjacent, t.columns.taps, 1) * np.where(
-            t.stacked, t.rows.taps, 1
-        )
-        return t.rows.taps * t.columns.taps // joined, joined * t.depth
+        return weight_rows(t.rows.taps, t.columns.taps, t.depth, t.stacked, t.columns.adjacent)
 
     @cached_property
     def steps(self) -> Array:

@@ -20,11 +20,14 @@ from .estimate import Estimate, estimate
 from .footprints import Footprints
 from .space import Tilings, enumerate_tilings, lanes_of
 
+MAX_STREAM_INSTRUCTIONS = 1_000_000
+"""In a compiled program, as estimated from its plan. Tokens are not counted."""
+INSTRUCTIONS_SCHEDULED = 40_000
+"""Over all the survivors of a layer, which bounds the time that they take."""
+
 _SURVIVORS = range(4, 33)
 _CYCLES_A_SURVIVOR = 2_000
 """A short layer has little to gain, and gets fewer survivors."""
-_INSTRUCTIONS_SCHEDULED = 40_000
-"""Over all the survivors of a layer, which bounds the time that they take."""
 _MARGIN = 1.15
 """A tiling whose estimate is this many times the best is taken to be slower."""
 
@@ -38,6 +41,7 @@ class Candidate(NamedTuple):
     costs: dict[Action, Cost]
     instructions: int
     """An estimate, without tokens."""
+    estimated_cycles: float
     code_share: float
     charge_cycles: float
 
@@ -74,7 +78,7 @@ def survivors(config: Config, work: Work, planner: str) -> Survivors:
             {operand: Space(*_at(index, space)) for operand, space in footprints.spaces.items()},
             {action: Cost(*_at(index, demand.cost)) for action, demand in demands.items()},
             round(figures.instructions[index]),
-            *_at(index, (figures.code_share, figures.charge_cycles)),
+            *_at(index, (figures.cycles, figures.code_share, figures.charge_cycles)),
         )
         for index in chosen
     ]
@@ -89,12 +93,11 @@ def survivors(config: Config, work: Work, planner: str) -> Survivors:
 
 def _choose(tilings: Tilings, figures: Estimate) -> list[int]:
     """The best estimates. Estimates err alike for like tilings, so each family has its turn."""
-    scores = figures.cycles + figures.charge_cycles
+    too_long = figures.instructions > max(MAX_STREAM_INSTRUCTIONS, figures.instructions.min())
+    scores = np.where(too_long, np.inf, figures.cycles + figures.charge_cycles)
     best = scores.argmin()
-    wanted = min(
-        scores[best] // _CYCLES_A_SURVIVOR, _INSTRUCTIONS_SCHEDULED // figures.instructions[best]
-    )
-    count = int(np.clip(wanted, _SURVIVORS[0], _SURVIVORS[-1]))
+    wanted = np.clip(scores[best] // _CYCLES_A_SURVIVOR, _SURVIVORS[0], _SURVIVORS[-1])
+    count = int(np.clip(INSTRUCTIONS_SCHEDULED // figures.instructions[best], 1, wanted))
     near = np.flatnonzero(scores <= scores[best] * _MARGIN)
     near = near[scores[near].argsort(kind="stable")]
     families = np.stack([tilings.order[near], tilings.channels[near], tilings.depth[near]])

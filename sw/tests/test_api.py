@@ -78,11 +78,11 @@ def test_a_network_runs_on_both_devices(model_path, program):
     rtl, golden = run("verilator", program), run("golden", program)
     assert_same(rtl, golden)
     assert lsb_error(NET.scales, rtl.outputs, run_onnxruntime(model_path, NET.inputs)) <= 4
-    kinds = ["Conv", "MaxPool", "Conv+Add", "AveragePool", "Conv"]
+    kinds = ["Conv+MaxPool", "Conv+Add+AveragePool", "Conv"]
     assert [layer.kind for layer in rtl.layers] == kinds
-    assert [layer.macs for layer in rtl.layers] == [288 * 8 * 27, 0, 72 * 8 * 72, 0, 160]
+    assert [layer.macs for layer in rtl.layers] == [288 * 8 * 27, 72 * 8 * 72, 160]
     assert 0 <= rtl.cycles - sum(layer.cycles for layer in rtl.layers) < 50
-    assert rtl.counters["port2_write_bytes"] >= (288 + 72 + 72 + 2) * 8 + 20
+    assert rtl.counters["port2_write_bytes"] >= (72 + 2) * 8 + 20
     assert (golden.cycles, golden.counters) == (None, {})
     assert [layer.cycles for layer in golden.layers] == [None] * len(kinds)
 

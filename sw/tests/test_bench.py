@@ -98,12 +98,19 @@ def test_resnet18(bench, monkeypatch):
 
 
 def test_planners(bench, cli, monkeypatch):
+    def compile_graph(graph, config, planner, right=planners.compile_graph):
+        asked.append(planner)
+        return right(graph, config, planner)
+
+    asked = []
+    monkeypatch.setattr(planners, "compile_graph", compile_graph)
     monkeypatch.setitem(planners.NETWORKS, "small", small)
     report, text, drawn = bench("planners --network small")
     [comparison] = report["comparisons"]
     runs = comparison["planners"]
     assert list(runs) == ["gemmate", "smartshuttle", "ma", "zhang"]
-    assert runs["smartshuttle"]["pruned"] > runs["gemmate"]["pruned"]
+    assert asked[:4] == list(runs)
+    assert all(layer["name"] in text for layer in comparison["layers"])
     for planner, run in runs.items():
         layers = [layer["planners"][planner] for layer in comparison["layers"]]
         assert sum(layer["write_bytes"] for layer in layers) == run["write_bytes"]

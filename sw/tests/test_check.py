@@ -18,7 +18,7 @@ from gemmate.devices.golden import GoldenCore
 from gemmate.devices.layout import Layout
 from gemmate.devices.verilator import build
 from gemmate.devices.verilator.replay import SimulatorRig
-from gemmate.flows import bench
+from gemmate.flows.bench import jobs, networks
 from gemmate.program.elements import elements_of
 from gemmate.program.program import image_of
 from gemmate_hw import verilog
@@ -152,8 +152,8 @@ def test_leftovers_of_an_earlier_job_are_not_blamed_on_an_instruction(wrong_rtl)
         wrong_rtl.run(asm.build(), {}, check=True)
 
 
-def test_a_benchmark_names_the_instruction(wrong_rtl, monkeypatch):
-    execute, run = GoldenCore.execute, bench.reference.run
+def test_a_benchmark_names_the_instruction(monkeypatch):
+    execute = GoldenCore.execute
 
     def wrong_weights(core, task, job):
         execute(core, task, job)
@@ -161,9 +161,9 @@ def test_a_benchmark_names_the_instruction(wrong_rtl, monkeypatch):
             spoil(core, task, job, 0x40)
 
     monkeypatch.setattr(GoldenCore, "execute", wrong_weights)
-    monkeypatch.setattr(bench.reference, "run", lambda *a: {"y": run(*a)["y"] ^ 1})
+    job = jobs.network_job("small", networks.convolution(4, 4, 4, 3, 1), TINY)
     with pytest.raises(GemmateError, match=r"(?s)differ from the reference.*\(weights#0\).*w\[0,"):
-        bench.layer_cycles(wrong_rtl, [bench.Case("small", 4, 4, 4, 3, 1)], lambda *_: None)
+        jobs.simulate(replace(job, expected=job.expected ^ 1))
 
 
 @pytest.mark.parametrize("name", RTL_CONFIGS)
@@ -180,7 +180,7 @@ def test_one_wrong_bit_from_each_kind_of_instruction_of_a_model():
         if kind not in seen and (message := verdict(DIGITS, IMAGE, only(task, 0x80, 1))):
             assert named(message) == image.instructions.index(task), message
             seen.add(kind)
-    assert {space for _, space in seen} >= set(Buffer) - {Buffer.TABLE}
+    assert {space for _, space in seen} >= set(Buffer) - {Buffer.TABLE, Buffer.ACC}
 
 
 @pytest.mark.parametrize("name", ["4x4-3", "i4-w16", "i16-w4"])

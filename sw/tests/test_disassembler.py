@@ -84,7 +84,7 @@ def test_a_weight_is_indexed_by_its_row_though_rows_lie_across_lanes():
 
 def test_a_model_is_listed_in_its_own_names():
     text = "\n".join(lines(gemmate.compile(MODEL_PATH, TINY)))
-    for part in ("; layer 1 'conv2' (Conv+Add", "<- conv2.weights", "<- conv2.scales", ", add r."):
+    for part in ("; layer 1 'conv2' (Conv+Add", "<- conv2.weights", "<- conv2.scales", ", add r["):
         assert part in text
     assert re.search(r"load wait for \d+ \(store#\d+\) to write conv1 ; region1 bytes", text)
 

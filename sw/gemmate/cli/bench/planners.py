@@ -8,7 +8,7 @@ from operator import itemgetter
 import click
 
 from gemmate.api.arguments import with_memory
-from gemmate.compiler.planners import DEFAULT_PLANNER
+from gemmate.compiler.planners import BASELINES, DEFAULT_PLANNER
 from gemmate.devices.backend import Progress
 from gemmate.flows.bench import planners
 
@@ -53,6 +53,9 @@ def show(report: Report) -> None:
     ]
     figures = [cycles, "Speed-up", "DRAM bytes", "Tilings", "Pruned"]
     table(["Network", "Design", "Planner"], figures, rows)
+    if len({comparison["network"] for comparison in comparisons}) == 1:
+        for comparison in comparisons:
+            _show_layers(comparison, cycles)
     layers = [row for comparison in comparisons for row in _largest_speedups(comparison)]
     figures = [cycles, "Ours", "Speed-up", "DRAM bytes", "Ours"]
     table(["Network", "Design", "Baseline", "Layer of the largest speed-up"], figures, layers)
@@ -96,13 +99,24 @@ def _source(report: Report) -> str:
     return "predicted" if report["predicted"] else "simulated"
 
 
+def _show_layers(comparison: Report, cycles: str) -> None:
+    rows = [
+        (
+            layer["name"],
+            count(layer["planners"][DEFAULT_PLANNER]["cycles"]),
+            *(f"{layer['planners'][name]['speedup']:.2f}" for name in BASELINES),
+        )
+        for layer in comparison["layers"]
+    ]
+    table([f"Layer, on {comparison['design']}"], [cycles, *(f"Over {x}" for x in BASELINES)], rows)
+
+
 def _largest_speedups(comparison: Report) -> Iterator[tuple[str, ...]]:
-    for planner in comparison["planners"]:
-        if planner != DEFAULT_PLANNER:
-            layer = max(comparison["layers"], key=lambda x: x["planners"][planner]["speedup"] or 0)
-            theirs, ours = layer["planners"][planner], layer["planners"][DEFAULT_PLANNER]
-            yield (
-                *(comparison["network"], comparison["design"], planner, layer["name"]),
-                *(count(theirs["cycles"]), count(ours["cycles"]), f"{theirs['speedup']:.2f}"),
-                *(count(dram_bytes(theirs)), count(dram_bytes(ours))),
-            )
+    for planner in BASELINES:
+        layer = max(comparison["layers"], key=lambda x: x["planners"][planner]["speedup"] or 0)
+        theirs, ours = layer["planners"][planner], layer["planners"][DEFAULT_PLANNER]
+        yield (
+            *(comparison["network"], comparison["design"], planner, layer["name"]),
+            *(count(theirs["cycles"]), count(ours["cycles"]), f"{theirs['speedup']:.2f}"),
+            *(count(dram_bytes(theirs)), count(dram_bytes(ours))),
+        )

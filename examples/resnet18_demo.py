@@ -81,7 +81,7 @@ def print_layers(result: gemmate.Result, config: gemmate.Config) -> None:
     for name, kind, work, took in [*rows, ("Whole job", "", macs, cycles)]:
         share = f"{work / (took * multipliers):.1%}" if work and took else "-"
         print(f"{name:<20} {kind:<10} {work:>14,} {took:>12,} {share:>12}")
-    print("Layers overlap and MACs count taps on padding, so one layer can pass 100%.")
+    print("Layers overlap and MACs count taps on padding, so utilization can pass 100%.")
     print(
         f"\n{cycles:,} simulated cycles on a {config.block_in}x{config.block_out} array: "
         f"{cycles / config.clock_mhz / 1000:.1f} ms at {config.clock_mhz:g} MHz, "

@@ -35,20 +35,21 @@ def show(report: Report) -> None:
 
 def chart(report: Report) -> Chart:
     runs = report["networks"]
-    columns = {
-        "Utilization, %": ([run["utilization"] for run in runs], "{:.1f}"),
-        "Prediction error, %": ([abs(run["error"]) for run in runs], "{:.2g}"),
-        "The same in its worst layer, %": (
-            [abs(r["worst_layer"]["error"]) for r in runs],
-            "{:.2g}",
-        ),
+    errors = {
+        "Prediction error, cycles": runs,
+        "The same in its worst layer": [run["worst_layer"] for run in runs],
     }
     return Chart(
         f"Residual networks, simulated on {describe(report['config'])}",
         [f"{run['name']}, {run['side']} px" for run in runs],
         [
-            Panel(axis, {"": [100 * share for share in shares]}, label)
-            for axis, (shares, label) in columns.items()
+            Panel("Utilization, %", {"": [100 * run["utilization"] for run in runs]}, "{:.1f}"),
+            *(
+                Panel(
+                    axis, {"": [abs(x["predicted_cycles"] - x["cycles"]) for x in parts]}, "{:,.0f}"
+                )
+                for axis, parts in errors.items()
+            ),
         ],
     )
 

@@ -40,6 +40,8 @@ NETWORKS: dict[str, _Shape] = {
     "narrowest": (256, Stem(48), _stages((48, 2), (48, 2), (48, 2), (48, 1))),
     # A weight of the last stage serves only 25 pixels.
     "widest": (160, Stem(), [Stage(128, 1), Stage(256, 2), Stage(512, 4)]),
+    # And here only 9, so that two stages wait for the DRAM.
+    "five-stage": (160, Stem(48), _stages((48, 1), (96, 1), (192, 1), (384, 2), (512, 2))),
     "odd": (201, Stem(80, 5, pool=2), _stages((80, 1), (144, 2), (208, 3), (336, 1))),
     "deep-stem": (192, Stem(48, 3, extra=2), _stages((48, 1), (112, 2), (240, 2), (496, 2))),
     "no-pool": (176, Stem(48, 3, pool=0), [Stage(64, 2), Stage(96, 2, kernel=5), Stage(176, 3)]),

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 from .errors import GemmateError, brief, check_keys
-from .geometry import MAX_BUFFER_KIB, Geometry, is_pin
+from .geometry import MAX_BUFFER_KIB, MAX_CORES, Geometry, is_pin
 from .keywords import KEYWORDS
 from .memory import Memory, resolve_memory
 
@@ -113,8 +113,8 @@ class Config:
         "Depthwise taps a cycle; capped at `block_in`", _one_of((1, 2, 3, 4))
     )
     bus_bits: int = _key("Data width of each memory port", _powers_of_two(32, 512))
-    memory_ports: int = _key("AXI4 master ports", _one_of((1, 2, 3, 4)))
-    cores: int = _key("Cores behind the control port", _one_of((1,)))
+    memory_ports: int = _key("AXI4 master ports, for all the cores", _one_of((1, 2, 3, 4)))
+    cores: int = _key("Cores behind the control port", _one_of(range(1, MAX_CORES + 1)))
     macs_per_dsp: int = _build_key(
         "2 for a part with 25x18 multipliers, which the array then shares; 1 for 18x18",
         _one_of((1, 2)),

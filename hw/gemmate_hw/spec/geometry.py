@@ -22,6 +22,7 @@ SCALE_RECORD = np.dtype([("bias", "<i4"), ("multiplier", "<u4"), ("shift", "u1")
 SCALE_PITCH_BYTES = 16
 """Distance between records in the scale buffer. The bytes between them do not exist."""
 
+MAX_CORES = 4
 MAX_BUFFER_KIB = 4096
 TABLES = 8
 TABLE_INDEX_BITS = 8

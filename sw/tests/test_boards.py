@@ -14,8 +14,10 @@ from gemmate.cli.export import command
 from gemmate.flows import boards, export
 from gemmate.flows.boards import board_of, load_board
 from gemmate.flows.fit import check_fit, least_bram36, least_dsps
-from gemmate_hw.spec.geometry import Geometry
+from gemmate_hw.spec.geometry import Buffer, Geometry
+from gemmate_hw.spec.job import fingerprint
 from gemmate_hw.spec.presets import boards_folder, preset_files
+from gemmate_hw.spec.rams import buffer_columns
 
 HUGE_AND_NARROW = {
     "block_in": 64,
@@ -25,7 +27,7 @@ HUGE_AND_NARROW = {
     "macs_per_dsp": 1,
 }
 QUEUES_BRAM36 = 4.5
-"""What the presets take beside their buffers."""
+"""What a core of the presets takes beside its buffers."""
 
 
 def test_the_counts_are_those_that_yosys_gave():
@@ -59,6 +61,10 @@ def test_a_config_that_fills_a_board_fits_it():
         ("ultra96", {"block_out": 32, "epilogue_lanes": 16}, ["least 368 DSPs", "has 360"]),
         ("ultra96", {"block_out": 32, "macs_per_dsp": 1}, ["584 DSPs", "set macs_per_dsp = 2"]),
         ("kv260", {"weight_kib": 512}, ["least 193 BRAM36", "has 144", "weight buffer, with 128"]),
+        ("kv260", {"cores": 2}, ["least 258 BRAM36", "; raise uram_blocks to 64"]),
+        ("kv260", {"cores": 2, "uram_blocks": 66}, ["take 66 UltraRAMs", "has 64"]),
+        ("ultra96", {"cores": 2}, ["least 416 DSPs", "lower cores = 2, block_in"]),
+        ("ultra96", HUGE_AND_NARROW | {"cores": 2}, ["least 229,376 LUTs"]),
         ("ultra96", HUGE_AND_NARROW, ["least 114,688 LUTs", "has 70,560"]),
         ("zcu104", {"bus_bits": 256}, ["bus_bits = 256: its memory ports take at most 128"]),
         ("ultra96", {"clock_mhz": 334}, ["clock_mhz = 334: its ports take at most 333.33"]),
@@ -71,6 +77,33 @@ def test_a_refusal_comes_before_any_work(monkeypatch, tmp_path, board, keys, mes
         export.export(replace(Config.load("ultra96"), **keys), tmp_path / "rtl", load_board(board))
     assert [message for message in messages if message not in str(refusal.value)] == []
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("keys", "moved"),
+    [
+        ({"uram_blocks": 2}, {"RESIDUAL": 2}),  # Each frees 4 BRAM36.
+        ({"uram_blocks": 5, "cores": 2}, {"RESIDUAL": 2}),
+        ({"uram_blocks": 20}, {"RESIDUAL": 2, "INPUT": 16, "OUTPUT": 2}),  # 2, as weights do.
+        ({"uram_blocks": 3, "output_kib": 256}, {"OUTPUT": 1, "RESIDUAL": 1}),  # Two blocks deep.
+    ],
+)
+def test_ultraram_goes_where_it_frees_most_block_ram(keys, moved):
+    config = replace(Config.load("ultra96"), **keys)
+    counts = {
+        buffer.name: sum(column.style == "ultra" for column in columns)
+        for buffer, columns in buffer_columns(Geometry(config)).items()
+    }
+    assert counts == dict.fromkeys(Buffer.__members__, 0) | moved
+    assert fingerprint(config) == fingerprint(replace(config, uram_blocks=0))
+
+
+def test_a_part_with_no_ultraram_is_warned_of_and_must_hold_all_in_block_ram():
+    config = replace(Config.load("ultra96"), uram_blocks=64)
+    with pytest.warns(RuntimeWarning, match="uram_blocks = 64: the xczu3eg.* has no UltraRAM"):
+        check_fit(config, load_board("ultra96"))
+    with pytest.warns(RuntimeWarning), pytest.raises(GemmateError, match="least 129 BRAM36"):
+        check_fit(config, replace(load_board("ultra96"), bram36=128))
 
 
 @pytest.fixture
@@ -86,6 +119,7 @@ def mine(tmp_path, monkeypatch):
         ("dsp =", "dsps =", "unknown key 'dsps'; did you mean 'dsp'?"),
         ("dsp = 220", "", "no value for dsp"),
         ("220", '"220"', "dsp = '220': must be a positive integer"),
+        ("220", "220\nuram = -1", "uram = -1: must be 0 or a positive integer"),
         ("220", "", "not valid TOML"),
         ("clg400-1", "clg400 [exit]", "must be a part as Vivado names it"),
         (":part0", ":part0:1.0", "with no version"),

@@ -4,7 +4,7 @@ import pytest
 
 from gemmate import Config
 from gemmate.flows.boards import board_of
-from gemmate.flows.fit import least_bram36, least_dsps
+from gemmate.flows.fit import least_bram36, least_dsps, least_urams
 from gemmate.flows.pnr import PRESET, place_and_route
 from gemmate.flows.synth import synthesize
 from gemmate_hw.spec.geometry import Geometry
@@ -28,6 +28,7 @@ def test_area(preset):
         "ff": board.ff,
         "dsp": board.dsp,
         "bram36": board.bram36,
+        "uram": board.uram,
     }
     used = synthesize(Config.load(preset), board.family).total
     for resource, limit in (limits | TIGHTER.get(preset, {})).items():
@@ -35,6 +36,7 @@ def test_area(preset):
     geometry = Geometry(Config.load(preset))
     assert least_dsps(geometry) <= used.dsp
     assert sum(least_bram36(geometry).values()) <= used.bram36
+    assert least_urams(geometry) == used.uram
 
 
 def test_clock():

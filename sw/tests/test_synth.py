@@ -10,10 +10,12 @@ from configs import TINY
 from gemmate import Config, GemmateError
 from gemmate.cli.synth import command
 from gemmate.flows import boards
+from gemmate.flows.fit import least_bram36, least_urams
 from gemmate.flows.pnr import place_and_route
-from gemmate.flows.synth import area_of
+from gemmate.flows.synth import Area, Resources, area_of
 from gemmate_hw.core.array import MacArray
-from gemmate_hw.spec.geometry import Geometry
+from gemmate_hw.core.buffers import InputBuffer
+from gemmate_hw.spec.geometry import Buffer, Geometry
 from gemmate_hw.verilog import convert
 
 # `array` has two multipliers, one of them a level down, and the longest path.
@@ -47,7 +49,7 @@ module core(input aclk, d, input [15:0] a, b, c, output [31:0] p, q, output [19:
   rams buffer(aclk, d, a, b, c, r[17:2], r[18], r[19]);
 endmodule
 module gemmate(input aclk, d, input [15:0] a, b, c, output [31:0] p, q, output [19:0] r);
-  core core(aclk, d, a, b, c, p, q, r);
+  core core1(aclk, d, a, b, c, p, q, r);
 endmodule
 """
 
@@ -85,7 +87,7 @@ def test_the_part_follows_the_preset_unless_a_board_is_named(synth, tmp_path):
     (tmp_path / "mine.toml").write_text('base = "pynq-z2"')
     report = synth("--config", str(tmp_path / "mine.toml"), "--json")
     assert (report["family"], report["board"]["name"]) == ("xc7", "pynq-z2")
-    assert list(report["board"]) == ["name", "part", "family", "lut", "ff", "dsp", "bram36"]
+    assert " ".join(report["board"]) == "name part family lut ff dsp bram36 uram"
     assert (report["dsp"], report["bram36"]) == (2, 0.5)
     assert synth("--config", "tiny", "--json")["board"] is None
     assert "xczu3eg" in synth() and "xczu7ev" in synth("--board", "zcu104")
@@ -98,11 +100,38 @@ def test_it_says_when_a_design_does_not_fit(synth, monkeypatch):
     assert "does not fit the ultra96: too many DSPs." in synth()
 
 
+def test_ultraram_shows_and_is_asked_for_only_where_a_part_has_some(synth, monkeypatch, tmp_path):
+    def synthesize(config, family):
+        return Area(Resources.of({"URAM288": config.uram_blocks}), {})
+
+    monkeypatch.setattr("gemmate.flows.synth.synthesize", synthesize)
+    (tmp_path / "mine.toml").write_text("uram_blocks = 65")
+    mine = "--config", str(tmp_path / "mine.toml")
+    assert "URAM" in synth("--board", "kv260") and "URAM" not in synth()
+    assert "too many URAMs" in synth(*mine, "--board", "kv260")
+    with pytest.warns(RuntimeWarning, match="has no UltraRAM"):
+        assert synth(*mine, "--json")["uram"] == 0
+
+
+def test_ultraram_is_an_attribute_alone_and_yosys_takes_what_was_counted(tmp_path):
+    def text(config):
+        return convert(InputBuffer(geometry=Geometry(config)), config, name="buffer")
+
+    config = replace(TINY, input_kib=128, uram_blocks=2)  # Two banks, each two blocks deep.
+    verilog = tmp_path / "buffer.v"
+    verilog.write_text(text(config))
+    plain = text(replace(config, uram_blocks=0))
+    assert plain == verilog.read_text().replace('  (* ram_style = "ultra" *)\n', "")
+    used, geometry = area_of(verilog, "buffer", "xcup").total, Geometry(config)
+    counted = least_urams(geometry), least_bram36(geometry)[Buffer.INPUT]
+    assert (used.uram, used.bram36) == counted == (2, 16)
+
+
 def test_routing_gives_fmax_and_the_critical_path(synth):
     report = synth("--pnr", "--json")
     path = report["critical_path"]
     assert [step["kind"] for step in path[:2]] == ["flip-flop", "multiplier"]
-    assert path[-1]["signal"].startswith("core.array.total[") and path[-1]["block"] == "array"
+    assert path[-1]["signal"].startswith("core1.array.total[") and path[-1]["block"] == "array"
     period_ns = 1000 / report["fmax_mhz"]
     assert path[-1]["ns"] == pytest.approx(period_ns, abs=0.02)
     assert report["logic_ns"] + report["routing_ns"] == pytest.approx(period_ns, abs=0.02)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
@@ -11,11 +11,10 @@ from amaranth.lib.wiring import In, Out
 
 from ..parts import delay, lowest, register, rotate_bytes, select, wire
 from ..spec.geometry import MAX_BUFFER_KIB, Buffer, Geometry, log2
+from ..spec.rams import COLUMN_BYTES, Column, buffer_columns
 from ..spec.timing import RAM_CYCLES
 
 _ADDRESS_BITS = log2(MAX_BUFFER_KIB << 10)
-_COLUMN_BYTES = 8
-"""The widest block RAM. Wider words lie in several memories, side by side."""
 
 
 def write_port(width_bytes: int) -> stream.Signature:
@@ -46,24 +45,32 @@ def buffer_read_port(geometry: Geometry, buffer: Buffer) -> wiring.Signature:
 
 
 def _ram(
-    m: Module, name: str, *, words: int, data: Value, strobe: Value, write: Value, read: Value
+    m: Module,
+    name: str,
+    columns: Iterator[Column],
+    *,
+    data: Value,
+    strobe: Value,
+    write: Value,
+    read: Value,
 ) -> Value:
-    """A RAM with byte enables. Gives the word at ``read``, ``RAM_CYCLES`` later."""
+    """A RAM with byte enables, of the next of ``columns``. A read takes ``RAM_CYCLES``."""
     write, read = wire(m, write, f"{name}_write"), wire(m, read, f"{name}_read")
-    columns = []
-    for at in range(0, len(strobe), _COLUMN_BYTES):
-        enables = strobe[at:][:_COLUMN_BYTES]
-        ram = memory.Memory(shape=8 * len(enables), depth=words, init=[])
+    words = []
+    for at in range(0, len(strobe), COLUMN_BYTES):
+        column = next(columns)
+        style = {"ram_style": column.style} if column.style else {}
+        ram = memory.Memory(shape=8 * column.width_bytes, depth=column.words, init=[], attrs=style)
         m.submodules[f"{name}_{at}"] = ram
         writer, reader = ram.write_port(granularity=8), ram.read_port()
         m.d.comb += [
             writer.addr.eq(write),
             writer.data.eq(data[8 * at :]),
-            writer.en.eq(enables),
+            writer.en.eq(strobe[at:][:COLUMN_BYTES]),
             reader.addr.eq(read),
         ]
-        columns.append(delay(m, reader.data, RAM_CYCLES - 1, f"{name}_{at}_word"))
-    return Cat(columns)
+        words.append(delay(m, reader.data, RAM_CYCLES - 1, f"{name}_{at}_word"))
+    return Cat(words)
 
 
 def _widen(m: Module, port: Any, word_bytes: int) -> tuple[Value, Value]:
@@ -86,22 +93,23 @@ def _narrow(m: Module, word: Value, part: Value, name: str) -> Value:
 class WordBuffer(wiring.Component):
     """A buffer of aligned words. Reads take ``RAM_CYCLES``.
 
-    Of several writers in a cycle the first wins, and the others wait. With ``columns``, only
+    Of several writers in a cycle the first wins, and the others wait. With ``kept``, only
     those bytes of each word exist, and the rest read as zero.
     """
 
     def __init__(
         self,
         *,
-        size_bytes: int,
+        columns: Sequence[Column],
         word_bytes: int,
         read_bytes: int,
         write_bytes: Sequence[int],
-        columns: Sequence[int] | None = None,
+        kept: Sequence[int] | None = None,
     ) -> None:
         if max(read_bytes, *write_bytes) > word_bytes:
             raise ValueError(f"a port is wider than the {word_bytes}-byte word")
-        self._words, self._word_bytes, self._columns = size_bytes // word_bytes, word_bytes, columns
+        self._columns, self._word_bytes, self._kept = columns, word_bytes, kept
+        size_bytes = columns[0].words * word_bytes
         self._part_bits = log2(word_bytes // read_bytes)
         self._writers = [f"write{index}" for index in range(len(write_bytes))]
         writers = {n: In(write_port(w)) for n, w in zip(self._writers, write_bytes, strict=True)}
@@ -123,18 +131,18 @@ class WordBuffer(wiring.Component):
             for name, value in zip(("data", "strobe", "address"), chosen, strict=True)
         )
 
-        columns = self._columns or range(self._word_bytes)
+        kept = self._kept or range(self._word_bytes)
         stored = _ram(
             m,
             "ram",
-            words=self._words,
-            data=Cat(word.word_select(column, 8) for column in columns),
-            strobe=Cat(strobe[column] for column in columns),
+            iter(self._columns),
+            data=Cat(word.word_select(byte, 8) for byte in kept),
+            strobe=Cat(strobe[byte] for byte in kept),
             write=address[log2(self._word_bytes) :],
             read=self.read.index[self._part_bits :],
         )
-        found = {column: stored.word_select(index, 8) for index, column in enumerate(columns)}
-        whole = Cat(found.get(column, Const(0, 8)) for column in range(self._word_bytes))
+        found = {byte: stored.word_select(index, 8) for index, byte in enumerate(kept)}
+        whole = Cat(found.get(byte, Const(0, 8)) for byte in range(self._word_bytes))
         part = self.read.index[: self._part_bits]
         m.d.comb += self.read.data.eq(_narrow(m, whole, part, "part"))
         return m
@@ -163,11 +171,12 @@ class WeightBuffer(wiring.Component):
         word, strobe = _widen(m, self.write0, word_bytes)
         address = self.write0.payload.address
         m.d.comb += self.write0.ready.eq(1)
+        columns = iter(buffer_columns(geometry)[Buffer.WEIGHT])
         for lane, row in enumerate(self.read.data):
             stored = _ram(
                 m,
                 f"lane{lane}",
-                words=geometry.weight_lane_bytes // word_bytes,
+                columns,
                 data=word,
                 strobe=wire(m, Mux(address[lane_bits:] == lane, strobe, 0), f"strobe{lane}"),
                 write=address[log2(word_bytes) : lane_bits],
@@ -217,14 +226,14 @@ class InputBuffer(wiring.Component):
         )
 
         address = Cat(Const(0, log2(geometry.element_bytes)), self.read.index)
-        banks = []
+        banks, columns = [], iter(buffer_columns(geometry)[Buffer.INPUT])
         for index, name in enumerate(("even", "odd")):
             ahead = 0 if index else word_bytes  # From an odd word, the next even one is a row on.
             banks.append(
                 _ram(
                     m,
                     name,
-                    words=geometry.size_bytes[Buffer.INPUT] // (2 * word_bytes),
+                    columns,
                     data=write.data.replicate(parts // 2),
                     strobe=strobes[index * word_bytes :][:word_bytes],
                     write=(write.address + ahead)[pair_bits:],
@@ -269,11 +278,12 @@ class TableBuffer(wiring.Component):
         strobe = Mux(self.write0.valid, write.strobe.word_select(part, entry_bytes), 0)
         strobe = wire(m, strobe, "strobe")
         m.d.comb += self.write0.ready.eq(1)
+        columns = iter(buffer_columns(geometry)[Buffer.TABLE])
         for lane, port in enumerate(self.read):
             stored = _ram(
                 m,
                 f"lane{lane}",
-                words=geometry.size_bytes[Buffer.TABLE] // entry_bytes,
+                columns,
                 data=entry,
                 strobe=strobe,
                 write=write.address[log2(entry_bytes) :],

@@ -8,6 +8,7 @@ from amaranth import Module
 from amaranth.lib import wiring
 
 from ..spec.geometry import SCALE_PITCH_BYTES, SCALE_RECORD, Buffer, Geometry
+from ..spec.rams import buffer_columns
 from .buffers import InputBuffer, TableBuffer, WeightBuffer, WordBuffer
 from .compute import Compute
 from .load import Load
@@ -43,11 +44,11 @@ def add_buffers(
                 c for c in range(word_bytes) if c % SCALE_PITCH_BYTES < SCALE_RECORD.itemsize
             ]
             ram = WordBuffer(
-                size_bytes=geometry.size_bytes[buffer],
+                columns=buffer_columns(geometry)[buffer],
                 word_bytes=word_bytes,
                 read_bytes=len(reader.data) // 8,
                 write_bytes=[len(writer.payload.strobe) for writer in writers],
-                columns=records if buffer is Buffer.SCALE else None,
+                kept=records if buffer is Buffer.SCALE else None,
             )
         m.submodules[f"{buffer.name.lower()}_buffer"] = ram
         for index, writer in enumerate(writers):

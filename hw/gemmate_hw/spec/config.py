@@ -16,6 +16,7 @@ from .memory import Memory, resolve_memory
 
 _MAX_CLOCK_MHZ = 2000
 _MAX_PREFIX_CHARACTERS = 32
+_MAX_URAM_BLOCKS = 4096
 
 
 class _Reach(IntEnum):
@@ -119,6 +120,9 @@ class Config:
         "2 for a part with 25x18 multipliers, which the array then shares; 1 for 18x18",
         _one_of((1, 2)),
         1,
+    )
+    uram_blocks: int = _build_key(
+        "UltraRAMs that the buffers may take, for all the cores", _between(0, _MAX_URAM_BLOCKS), 0
     )
     address_bits: int = _build_key("Address width of each memory port", _between(32, 64), 32)
     id_bits: int = _build_key("ID width of each memory port", _between(1, 32), 1)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gemmate.flows.boards import RESOURCES, Board, board_names, board_of, load_board
+from gemmate.flows.fit import on_part
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.presets import base_preset
 
@@ -40,7 +41,7 @@ _ECP5_NAMES = {"lut4": "LUT4s", "ff": "FFs", "multiplier": "multipliers", "block
 def command(
     config: str, board_name: str | None, pnr: bool, seed: int | None, as_json: bool
 ) -> None:
-    """Count each block's LUTs, flip-flops, DSPs and block RAM with Yosys."""
+    """Count each block's LUTs, flip-flops, DSPs, block RAM and UltraRAM with Yosys."""
     from gemmate.flows.pnr import PRESET, place_and_route
     from gemmate.flows.synth import DEFAULT_FAMILY, synthesize
 
@@ -57,7 +58,7 @@ def command(
         with spinner("Placing and routing; this takes over ten minutes"):
             routing = place_and_route(chosen, seed=seed or 1)
     with spinner("Synthesising; this takes minutes"):
-        area = synthesize(chosen, family)
+        area = synthesize(on_part(chosen, board) if board else chosen, family)
 
     if as_json:
         report: dict[str, Any] = {
@@ -78,18 +79,20 @@ def _print_area(area: Area, family: str, board: Board | None) -> None:
 
     from .display import print_table
 
-    def row(name: str, counts: Any) -> list[str]:
-        return [name, *(f"{getattr(counts, key):,}".removesuffix(".0") for key in RESOURCES)]
-
     total = area.total
+    shown = dict(RESOURCES)
+    if not (board or total).uram:
+        del shown["uram"]
+
+    def row(name: str, counts: Any) -> list[str]:
+        return [name, *(f"{getattr(counts, key):,}".removesuffix(".0") for key in shown)]
+
     rows = [row(name, used) for name, used in [*area.blocks.items(), ("Total", total)]]
     shares = {}
     if board:
-        shares = {
-            name: getattr(total, key) / getattr(board, key) for key, name in RESOURCES.items()
-        }
+        shares = {name: getattr(total, key) / getattr(board, key) for key, name in shown.items()}
         rows += [row(board.part, board), ["Share", *(f"{share:.0%}" for share in shares.values())]]
-    print_table(("Block", *RESOURCES.values()), rows, numeric=RESOURCES.values())
+    print_table(("Block", *shown.values()), rows, numeric=shown.values())
     click.echo(
         f"\nOf the LUTs, {total.lut_logic:,} are logic, {total.lut_ram:,} RAM and "
         f"{total.lut_shift:,} shift registers."

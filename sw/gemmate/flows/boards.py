@@ -13,7 +13,7 @@ from gemmate_hw.spec.presets import boards_folder, preset_files, read_toml
 
 from .vivado.processors import PROCESSORS, Processor
 
-RESOURCES = {"lut": "LUT", "ff": "FF", "dsp": "DSP", "bram36": "BRAM36"}
+RESOURCES = {"lut": "LUT", "ff": "FF", "dsp": "DSP", "bram36": "BRAM36", "uram": "URAM"}
 """What a part holds: each key, and its name in a report."""
 
 _FILE = "board.toml"
@@ -30,6 +30,7 @@ class Board:
     ff: int
     dsp: int
     bram36: int
+    uram: int
     board_part: str
     """Vivado's name for its board files, with no version."""
     processor: str
@@ -63,6 +64,7 @@ _COUNT: _Rule = "a positive integer", lambda value: type(value) is int and value
 _RULES = {
     "part": _text(r"[\w-]+", 'a part as Vivado names it, such as "xc7z020clg400-1"'),
     **dict.fromkeys(RESOURCES, _COUNT),
+    "uram": ("0 or a positive integer", lambda value: type(value) is int and value >= 0),
     "board_part": _text(r"[\w.-]+(:[\w.-]+){2}", '"vendor:board:part0", with no version'),
     "processor": _text("|".join(PROCESSORS), " or ".join(f'"{name}"' for name in PROCESSORS)),
     "dram_mib": _COUNT,
@@ -80,7 +82,7 @@ def load_board(name: str) -> Board:
         raise GemmateError(f"board {brief(name)}: must be one of {', '.join(board_names())}")
     path = boards_folder() / name / _FILE
     try:
-        values: dict[str, Any] = {"power_rails": []} | read_toml(path)
+        values: dict[str, Any] = {"uram": 0, "power_rails": []} | read_toml(path)
         check_keys(values, list(_RULES))
         if missing := [key for key in _RULES if key not in values]:
             raise GemmateError(f"no value for {', '.join(missing)}")

@@ -5,13 +5,15 @@ The counts are floors on Yosys's, so a config that passes may still be too large
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gemmate_hw.spec.arithmetic import ADD_FACTOR_BITS, MULTIPLIER_BITS
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
-from gemmate_hw.spec.geometry import SCALE_PITCH_BYTES, SCALE_RECORD, Buffer, Geometry
-from gemmate_hw.spec.timing import LUT_RAM_DEPTH
+from gemmate_hw.spec.geometry import Buffer, Geometry
+from gemmate_hw.spec.rams import buffer_columns
 
 from .boards import Board
 
@@ -22,23 +24,35 @@ _DSP_LEAST_BITS = 9
 _MAC_LUTS = 20
 """For such a product and its share of the adder tree. Yosys takes about twice as many."""
 _LUT_RAM_BYTES = 8
-_BRAM18_BYTES = 2048
-_BRAM18_WORD_BYTES = 4
+
+
+def on_part(config: Config, board: Board) -> Config:
+    """The config as the board's part can build it. Warns of a difference."""
+    if board.uram or not config.uram_blocks:
+        return config
+    warnings.warn(
+        f"uram_blocks = {config.uram_blocks}: the {board.part} has no UltraRAM, so the buffers "
+        "must all fit its block RAM; set uram_blocks = 0",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return replace(config, uram_blocks=0)
 
 
 def check_fit(config: Config, board: Board) -> None:
     """Refuse a config that cannot work on the board, with every reason."""
-    if reasons := list(_reasons(config, board)):
+    if reasons := list(_reasons(on_part(config, board), board)):
         gap = LIST_BREAK if len(reasons) > 1 else " "
         raise GemmateError(gap.join([f"the config does not fit the {board.name}:", *reasons]))
 
 
 def _reasons(config: Config, board: Board) -> Iterator[str]:
     geometry, system = Geometry(config), board.system
+    fewer_cores = f"cores = {config.cores}, " if config.cores > 1 else ""
     if (dsps := least_dsps(geometry)) > board.dsp:
         yield (
             f"it needs at least {dsps:,} DSPs, and the {board.part} has {board.dsp:,}; lower "
-            f"block_in = {config.block_in}, block_out = {config.block_out} or "
+            f"{fewer_cores}block_in = {config.block_in}, block_out = {config.block_out} or "
             f"epilogue_lanes = {config.epilogue_lanes}"
             + (", or set macs_per_dsp = 2" if config.macs_per_dsp == 1 else "")
         )
@@ -48,11 +62,17 @@ def _reasons(config: Config, board: Board) -> Iterator[str]:
         yield (
             f"its buffers need at least {total:g} BRAM36, and the {board.part} has {board.bram36}; "
             f"the largest is the {largest.name.lower()} buffer, with {rams[largest]:g}"
+            + (f"; raise uram_blocks to {board.uram}" if config.uram_blocks < board.uram else "")
+        )
+    if (urams := least_urams(geometry)) > board.uram:
+        yield (
+            f"uram_blocks = {config.uram_blocks}: its buffers take {urams} UltraRAMs, and the "
+            f"{board.part} has {board.uram}"
         )
     if (luts := least_luts(geometry)) > board.lut:
         yield (
             f"its narrow products and shallow buffers need at least {luts:,} LUTs, and the "
-            f"{board.part} has {board.lut:,}; lower block_in = {config.block_in} or "
+            f"{board.part} has {board.lut:,}; lower {fewer_cores}block_in = {config.block_in} or "
             f"block_out = {config.block_out}"
         )
     if config.bus_bits > system.port_bits:
@@ -64,7 +84,7 @@ def _reasons(config: Config, board: Board) -> Iterator[str]:
 
 
 def least_dsps(geometry: Geometry) -> int:
-    """Those of the array, the epilogue and the ALU."""
+    """Those of the array, the epilogue and the ALU, in all the cores."""
     config = geometry.config
     array = config.block_in * config.block_out // geometry.macs_per_dsp
     if geometry.macs_per_dsp > 1:
@@ -75,34 +95,29 @@ def least_dsps(geometry: Geometry) -> int:
     rescale = _pieces(geometry.sum_bits + 1) * _pieces(MULTIPLIER_BITS)
     residual = 2 * (1 if config.macs_per_dsp > 1 else _pieces(ADD_FACTOR_BITS))
     alu = 1
-    return array + geometry.slice_lanes * (rescale + residual + alu)
+    return config.cores * (array + geometry.slice_lanes * (rescale + residual + alu))
 
 
 def least_bram36(geometry: Geometry) -> dict[Buffer, float]:
-    """For each buffer. One that is shallow enough for LUTs counts as none."""
-    copies = {
-        Buffer.INPUT: 2,
-        Buffer.WEIGHT: geometry.config.block_out,
-        Buffer.TABLE: geometry.slice_lanes,
+    """For each buffer, in all the cores."""
+    return {
+        buffer: geometry.config.cores * sum(column.bram36 for column in columns)
+        for buffer, columns in buffer_columns(geometry).items()
     }
-    counts = {}
-    for buffer, size_bytes in geometry.size_bytes.items():
-        rams, word_bytes = copies.get(buffer, 1), geometry.word_bytes[buffer]
-        # Each lane has all of the tables. The other buffers are split among their RAMs.
-        words = size_bytes // word_bytes // (1 if buffer is Buffer.TABLE else rams)
-        if buffer is Buffer.SCALE:
-            word_bytes = word_bytes // SCALE_PITCH_BYTES * SCALE_RECORD.itemsize
-        bram18s = max(-(-word_bytes // _BRAM18_WORD_BYTES), word_bytes * words // _BRAM18_BYTES)
-        counts[buffer] = rams * bram18s / 2 if words > LUT_RAM_DEPTH else 0
-    return counts
+
+
+def least_urams(geometry: Geometry) -> int:
+    buffers = buffer_columns(geometry).values()
+    return geometry.config.cores * sum(column.uram for columns in buffers for column in columns)
 
 
 def least_luts(geometry: Geometry) -> int:
     """For the array and the large buffers, where they take neither DSPs nor block RAM."""
-    config, rams = geometry.config, least_bram36(geometry)
-    shallow = [buffer for buffer in (Buffer.INPUT, Buffer.WEIGHT) if not rams[buffer]]
+    config, columns = geometry.config, buffer_columns(geometry)
+    shallow = [b for b in (Buffer.INPUT, Buffer.WEIGHT) if columns[b][0].shallow]
     array = config.block_in * config.block_out * _MAC_LUTS * _multiplies_in_luts(geometry)
-    return array + sum(geometry.size_bytes[buffer] for buffer in shallow) // _LUT_RAM_BYTES
+    rams = sum(geometry.size_bytes[buffer] for buffer in shallow) // _LUT_RAM_BYTES
+    return config.cores * (array + rams)
 
 
 def _multiplies_in_luts(geometry: Geometry) -> bool:

@@ -16,7 +16,7 @@ _OPENED = ("core", "compute", "writeback")
 """Instances whose own instances count as blocks."""
 _TOP_BLOCK = "top"
 _CLOCK_PINS = re.compile(r"C|W?CLK.*")
-_MEMORY_CELLS = re.compile(r"RAM|DP16KD|TRELLIS_DPR")
+_MEMORY_CELLS = re.compile(r"U?RAM|DP16KD|TRELLIS_DPR")
 _MEMORY_PART = re.compile(r"(\.\d+)+(\..*)?$")
 
 Cell = dict[str, Any]
@@ -80,7 +80,7 @@ def _bits(cell: Cell, direction: str) -> Iterator[int]:
 
 
 def _block_of(path: str) -> str:
-    """Numbered instances, such as the lanes' ALUs, make one block."""
-    instances = path.split(".")[:-1]
+    """Numbered instances, such as the cores or the lanes' ALUs, make one block."""
+    instances = [name.rstrip("0123456789") for name in path.split(".")[:-1]]
     block = next((name for name in instances if name not in _OPENED), None)
-    return (block or [_TOP_BLOCK, *instances][-1]).rstrip("0123456789")
+    return block or [_TOP_BLOCK, *instances][-1]

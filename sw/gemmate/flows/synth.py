@@ -30,6 +30,7 @@ _SHIFT_LUTS = {"SRL16E": 1, "SRLC32E": 1}
 _FLIP_FLOPS = {"FDRE": 1, "FDSE": 1, "FDCE": 1, "FDPE": 1}
 _DSPS = {"DSP48E1": 1, "DSP48E2": 1}
 _BRAM18S = {"RAMB18E1": 1, "RAMB18E2": 1, "RAMB36E1": 2, "RAMB36E2": 2}
+_URAMS = {"URAM288": 1}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Resources:
     ff: int
     dsp: int
     bram36: float
+    uram: int
 
     @staticmethod
     def of(cells: Mapping[str, int]) -> Resources:
@@ -59,6 +61,7 @@ class Resources:
             ff=count(_FLIP_FLOPS),
             dsp=count(_DSPS),
             bram36=count(_BRAM18S) / 2,
+            uram=count(_URAMS),
         )
 
 
@@ -71,6 +74,7 @@ class Area:
 
 
 def synthesis_command(family: str) -> str:
+    """With no ``-uram``, Yosys takes UltraRAM only for the RAMs that ask for it."""
     return f"synth_xilinx -family {family} -flatten"
 
 

@@ -10,6 +10,8 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from gemmate_hw.axi.reader import Reader
+from gemmate_hw.axi.signatures import AXI_LITE
+from gemmate_hw.axi.slave import LiteSlave
 from gemmate_hw.axi.watchdog import Watchdog
 from gemmate_hw.axi.writer import Writer
 from gemmate_hw.control import Control
@@ -52,6 +54,26 @@ class OnBus(wiring.Component):
         wiring.connect(m, *self._link)
         for name, part in self._owners.items():
             _expose(m, self.signature.members[name], getattr(part, name), getattr(self, name))
+        return m
+
+
+class ControlOnBus(wiring.Component):
+    """A core's control block, behind the control port."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self._control = Control(geometry=geometry)
+        members = self._control.signature.members
+        self._kept = [name for name in members if name != "bank"]
+        super().__init__({"bus": In(AXI_LITE)} | {name: members[name] for name in self._kept})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        m.submodules.slave = slave = LiteSlave()
+        m.submodules.block = control = self._control
+        wiring.connect(m, wiring.flipped(self.bus), slave.bus)
+        wiring.connect(m, *slave.banks, control.bank)
+        for name in self._kept:
+            _expose(m, self.signature.members[name], getattr(control, name), getattr(self, name))
         return m
 
 
@@ -103,7 +125,7 @@ class Blocks(wiring.Component):
             "alu": Alu(bits=geometry.sum_bits),
             "epilogue": Epilogue(geometry=geometry),
             "compute": stages["compute"],
-            "control": Control(geometry=geometry),
+            "control": ControlOnBus(geometry),
         }
         super().__init__(
             {name: Out(with_verdicts(block.signature)) for name, block in self._blocks.items()}

@@ -1,4 +1,4 @@
-"""The control block: registers, the job queue, counters and the interrupt."""
+"""A core's control block: registers, the job queue, counters and the interrupt."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from amaranth import Cat, Module, Mux, ResetInserter, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
-from .axi.signatures import AXI_LITE
-from .axi.slave import LiteSlave
+from .axi.slave import BANK
 from .core.core import core_control
+from .core.fetch import job_bits
 from .parts import fires, layout_of, register
 from .spec import registers
 from .spec.bitfields import WORD_BITS, WORD_BYTES, Format
@@ -20,6 +20,25 @@ from .spec.registers import REGISTERS, Access, Cause
 from .streams import Queue
 
 
+def _qos(geometry: Geometry) -> data.ArrayLayout:
+    return data.ArrayLayout(registers.QOS_BITS, geometry.config.memory_ports)
+
+
+def _loan(geometry: Geometry) -> wiring.Signature:
+    """The first core's job and its settings, for a core that it takes too."""
+    return wiring.Signature(
+        {
+            "wanted": Out(1),
+            "lent": In(1),
+            "job": Out(job_bits(geometry)),
+            "halt": Out(1),
+            "timeout_cycles": Out(WORD_BITS),
+            "qos": Out(_qos(geometry)),
+            "cycles": Out(WORD_BITS),
+        }
+    )
+
+
 class Control(wiring.Component):
     """Run queued jobs on the core one after another, and serve the registers of ``spec.registers``.
 
@@ -27,6 +46,9 @@ class Control(wiring.Component):
     fault, a timeout or an abort, it ends only when the ports have nothing open. ``read_beats`` and
     ``write_beats`` have a bit for each port, high as a beat moves. ``qos`` has each port's AxQOS,
     which changes only between jobs, and so never under an address that is on offer.
+
+    While the core is ``wanted``, none of its own jobs starts. Once idle it is ``lent``, unless the
+    job that wants it has halted. Only its counters and marks then tell of that job.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:
@@ -34,20 +56,21 @@ class Control(wiring.Component):
         ports = geometry.config.memory_ports
         super().__init__(
             {
-                "bus": In(AXI_LITE),
+                "bank": In(BANK),
+                "loan": In(_loan(geometry)),
+                "cycles": Out(WORD_BITS),
                 "interrupt": Out(1),
                 "core": Out(core_control(geometry)),
                 "core_reset": Out(1, init=1),
                 "read_beats": In(ports),
                 "write_beats": In(ports),
-                "qos": Out(data.ArrayLayout(registers.QOS_BITS, ports)),
+                "qos": Out(_qos(geometry)),
             }
         )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        m.submodules.slave = slave = LiteSlave()
-        wiring.connect(m, wiring.flipped(self.bus), slave.bus)
+        bank, loan = self.bank, self.loan
 
         def strobe(access: Any, name: str) -> Value:
             return access.strobe & (access.index == REGISTERS[name].offset // WORD_BYTES)
@@ -55,7 +78,7 @@ class Control(wiring.Component):
         def written(name: str, fields: Format) -> Any:
             """The register's fields in the cycle of a write, and zero otherwise."""
             layout = layout_of(fields)
-            return layout(Mux(strobe(slave.write, name), slave.write.data[: layout.size], 0))
+            return layout(Mux(strobe(bank.write, name), bank.write.data[: layout.size], 0))
 
         m.submodules.jobs = jobs = Queue(len(self.core.job), depth=registers.JOB_QUEUE_DEPTH)
         address_bits = self._geometry.config.address_bits
@@ -69,17 +92,19 @@ class Control(wiring.Component):
             )
         }
         for name, setting in settings.items():
-            with m.If(strobe(slave.write, name)):
-                m.d.sync += setting.eq(slave.write.data)
+            with m.If(strobe(bank.write, name)):
+                m.d.sync += setting.eq(bank.write.data)
         with m.If(self.core_reset):
-            m.d.sync += self.qos.eq(settings["qos"])
-        address = Cat(slave.write.data, settings["job_high"])
+            m.d.sync += self.qos.eq(Mux(loan.wanted, loan.qos, settings["qos"]))
+        address = Cat(bank.write.data, settings["job_high"])
         m.d.comb += [
-            self.core.timeout_cycles.eq(settings["timeout_cycles"]),
-            jobs.i.valid.eq(strobe(slave.write, "job")),
+            self.core.timeout_cycles.eq(
+                Mux(loan.lent, loan.timeout_cycles, settings["timeout_cycles"])
+            ),
+            jobs.i.valid.eq(strobe(bank.write, "job")),
             jobs.i.payload.eq(Cat(address[:address_bits], address[address_bits:].any())),
         ]
-        starts = fires(jobs.o)
+        starts = fires(jobs.o) | self._lend(m)
         ends = Signal()
         values: dict[str, Any] = {
             "magic": registers.MAGIC,
@@ -87,7 +112,7 @@ class Control(wiring.Component):
             "fingerprint": fingerprint(self._geometry.config),
             **{f"{q.name.lower()}_retired": self.core.retired[q] for q in QUEUES},
             **self._run(m, jobs, written("command", registers.COMMAND), ends),
-            **self._count(m, starts, strobe(slave.read, "mark")),
+            **self._count(m, starts, strobe(bank.read, "mark")),
         }
 
         events = Signal(layout_of(registers.IRQ))
@@ -105,17 +130,29 @@ class Control(wiring.Component):
             self.interrupt.eq((settings["irq_enable"] & raised).any()),
         ]
 
-        with m.Switch(slave.read.index):
+        with m.Switch(bank.read.index):
             for name, entry in REGISTERS.items():
                 if entry.access is not Access.WRITE:
                     with m.Case(entry.offset // WORD_BYTES):
-                        m.d.comb += [slave.read.data.eq(values[name]), slave.read.ok.eq(1)]
+                        m.d.comb += [bank.read.data.eq(values[name]), bank.read.ok.eq(1)]
         writable = [
             r.offset // WORD_BYTES for r in REGISTERS.values() if r.access is not Access.READ
         ]
         refused = jobs.i.valid & ~jobs.i.ready
-        m.d.comb += slave.write.ok.eq(slave.write.index.matches(*writable) & ~refused)
+        m.d.comb += bank.write.ok.eq(bank.write.index.matches(*writable) & ~refused)
         return m
+
+    def _lend(self, m: Module) -> Value:
+        """Gives whether a loan starts."""
+        loan, joins = self.loan, Signal()
+        m.d.comb += joins.eq(loan.wanted & ~loan.halt & self.core_reset)
+        with m.If(joins):
+            m.d.sync += [loan.lent.eq(1), self.core.job.eq(loan.job), self.core_reset.eq(0)]
+        with m.Elif(loan.lent & ~loan.wanted):
+            m.d.sync += [loan.lent.eq(0), self.core_reset.eq(1)]
+        with m.If(loan.lent & loan.halt):
+            m.d.sync += self.core.halt.eq(1)
+        return joins
 
     def _run(self, m: Module, jobs: Queue, command: Any, ends: Signal) -> dict[str, Any]:
         """Start and end the jobs. Gives the registers that tell of them."""
@@ -128,14 +165,15 @@ class Control(wiring.Component):
         # An abort waits for a job that has work left, so none is lost between two jobs.
         aborting = Signal()
         refused = Signal()
-        working = ~self.core_reset & ~core.closing & ~core.halt
+        running = ~self.core_reset & ~self.loan.lent
+        working = running & ~core.closing & ~core.halt
         m.d.sync += [
             aborting.eq((aborting | command.abort) & (working | jobs.o.valid)),
             refused.eq(jobs.i.valid & ~jobs.i.ready | refused & ~command.clear_refused),
         ]
         with m.FSM():
             with m.State("idle"):
-                m.d.comb += jobs.o.ready.eq(~status.fault)
+                m.d.comb += jobs.o.ready.eq(~status.fault & ~self.loan.wanted & ~self.loan.lent)
                 with m.If(command.clear):
                     m.d.sync += [fault.eq(0), fault_index.eq(0)]
                 with m.If(fires(jobs.o)):
@@ -147,6 +185,7 @@ class Control(wiring.Component):
                     m.d.sync += [
                         fault.cause.eq(Mux(faulted, core.fault.cause, Cause.ABORT)),
                         fault.stage.eq(Mux(faulted, core.fault_stage, Stage.COMPUTE)),
+                        fault.core.eq(Mux(faulted, core.fault_core, 0)),
                         fault_index.eq(Mux(faulted, core.fault.index, core.retired[Stage.COMPUTE])),
                         core.halt.eq(1),
                     ]
@@ -168,11 +207,12 @@ class Control(wiring.Component):
         with m.If(fires(jobs.i)):
             m.d.sync += queued.eq(queued + 1)
         m.d.comb += [
-            status.busy.eq(jobs.o.valid | ~self.core_reset),
+            status.busy.eq(jobs.o.valid | running),
             status.full.eq(~jobs.i.ready),
-            status.fault.eq(self.core_reset & (fault.cause != Cause.NONE)),
+            status.fault.eq(~running & (fault.cause != Cause.NONE)),
             status.refused.eq(refused),
             status.silent.eq(core.silent),
+            status.lent.eq(self.loan.lent),
         ]
         full = fault.shape().const({"cause": Cause.FULL, "stage": Stage.FETCH})
         return {
@@ -211,7 +251,8 @@ class Control(wiring.Component):
         m.submodules.marks = ResetInserter(starts)(marks)
         m.d.comb += [
             marks.i.valid.eq(self.core.mark),
-            marks.i.payload.eq(cycles),
+            self.cycles.eq(cycles),
+            marks.i.payload.eq(Mux(self.loan.lent, self.loan.cycles, cycles)),
             marks.o.ready.eq(takes_mark),
         ]
         return values | {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -93,6 +93,18 @@ def rotate_bytes(
         turned = Mux(amount[bit], word.rotate_right(8 * step)[:width], word[:width])
         word = wire(m, turned, f"rotated{step}")
     return word if keep_bytes is None else word[: 8 * keep_bytes]
+
+
+def next_in_turn(m: Module, previous: Value, asking: Sequence[Value], name: str) -> Signal:
+    """The nearest after ``previous`` that is asking, round-robin."""
+    chosen, count = Signal.like(previous, name=name), len(asking)
+    for candidate in range(count):
+        with m.If(previous == candidate):
+            for distance in range(count, 0, -1):
+                index = (candidate + distance) % count
+                with m.If(asking[index]):
+                    m.d.comb += chosen.eq(index)
+    return chosen
 
 
 def fires(link: Any) -> Value:

@@ -9,6 +9,8 @@ from gemmate import Config
 
 TINY = Config.load("tiny")
 """4x4, with 3 ports of 64 bits."""
+THREE_CORES = replace(TINY, cores=3, memory_ports=2)
+"""Cores 0 and 2 share a port."""
 SQUARE_ONE_PORT = replace(TINY, memory_ports=1, bus_bits=512, epilogue_lanes=4, depthwise_taps=4)
 WIDE = replace(
     TINY,

@@ -89,7 +89,7 @@ class StreamMaker:
         image = Image(
             config=self.config,
             fingerprint=fingerprint(self.config),
-            code=link(self.config, self.tasks, self.regions()),
+            **link(self.config, self.tasks, self.regions()),
             constants=self.constants,
             constant_spans=((0, len(self.constants)),),
             regions=self.regions(),

@@ -5,7 +5,8 @@ from functools import cache
 import numpy as np
 
 from gemmate.devices.driver import Driver
-from gemmate.devices.golden import GoldenCore, Job
+from gemmate.devices.golden import GoldenCore
+from gemmate.devices.golden_job import Job
 from gemmate.devices.layout import Layout
 from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.simulator import Simulator
@@ -47,7 +48,7 @@ def out_of_order(config, dram, eager, rng, base=0, descriptor=0):
     """On dirty buffers, with the queue ``eager`` as far ahead as the tokens allow."""
     core, dram = dirty_core(config, rng), dram.copy()
     job = Job(config, dram, base, descriptor)
-    queues = {queue: [i for i in job.instructions if i.queue is queue] for queue in QUEUES}
+    queues = {queue: [i for i in job.streams[0] if i.queue is queue] for queue in QUEUES}
     retired = dict.fromkeys(QUEUES, 0)
     while any(queues.values()):
         heads = [queues[queue][0] for queue in (eager, *rng.permutation(QUEUES)) if queues[queue]]

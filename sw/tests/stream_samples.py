@@ -9,8 +9,9 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from gemmate.devices.golden import GoldenCore, Job
+from gemmate.devices.golden import GoldenCore
 from gemmate.devices.golden_compute import Stop
+from gemmate.devices.golden_job import Job
 from gemmate.devices.layout import Layout
 from gemmate.program.checker import check_compute
 from gemmate.program.hazards import Dram, Space, Task

@@ -167,7 +167,7 @@ def test_limits(task, field, last_legal, first_illegal, message):
     ("change", "message"),
     [
         ({"count": 2}, "waits for 2 instructions of the load queue, but 1 come before it"),
-        ({"core": 1}, "another queue of core 0"),
+        ({"peer": 1}, "peer 1, which is no core of this job"),
         ({"other": Stage.COMPUTE}, "another queue of core 0"),
     ],
 )

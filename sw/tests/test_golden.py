@@ -57,7 +57,7 @@ FAULTS = {
     "cleared memory": (job(LOAD, TOKEN, tail=bytes(4)), Cause.ILLEGAL, Stage.FETCH, 2),
     "cut short": (job(LOAD, tail=bytes([Opcode.LOAD, 0, 0, 0])), Cause.ILLEGAL, Stage.FETCH, 1),
     "token ahead": (job(STORE, TOKEN, LOAD), Cause.TOKEN, Stage.FETCH, 1),
-    "other core": (job(LOAD, replace(TOKEN, core=1)), Cause.TOKEN, Stage.FETCH, 1),
+    "other core": (job(LOAD, replace(TOKEN, peer=1)), Cause.TOKEN, Stage.FETCH, 1),
     "load past region": (job(LOAD, moved(LOAD, remote=57)), Cause.REGION, Stage.LOAD, 1),
     "store past region": (job(LOAD, TOKEN, moved(STORE, remote=57)), Cause.REGION, Stage.STORE, 0),
     "unused region": (job(replace(LOAD, region=2)), Cause.REGION, Stage.LOAD, 0),

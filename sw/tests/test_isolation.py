@@ -14,7 +14,8 @@ from configs import RTL_CONFIGS, TINY
 from gemmate.api.backends import open_backend
 from gemmate.compiler.network import compile_graph
 from gemmate.devices import residue
-from gemmate.devices.golden import GoldenCore, Job
+from gemmate.devices.golden import GoldenCore
+from gemmate.devices.golden_job import Job
 from gemmate.devices.layout import Layout
 from gemmate.devices.residue import reads_back, stale_buffers, wiping
 from gemmate.program.program import Program, image_of

@@ -97,7 +97,7 @@ def test_streams_use_every_opcode_code_and_field():
             for index, part in enumerate(parts if isinstance(parts, tuple) else [parts]):
                 seen[(*place, index)].add(part)
     assert {kind for kind, _, _ in seen} == {Wait, Transfer, Compute}
-    assert [place for place, values in seen.items() if len(values) < 2] == [(Wait, "core", 0)]
+    assert {name for (_, name, _), values in seen.items() if len(values) < 2} == {"core", "peer"}
     for (kind, name, _), values in seen.items():
         if kind is not Wait and name != "opcode" and isinstance(code := min(values), Enum):
             assert values == set(type(code)), name

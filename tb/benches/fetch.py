@@ -172,7 +172,7 @@ async def bad_instruction(dut, case):
         job.tail, cause = {
             "cut_short": (header.to_bytes(WORD_BYTES, "little"), Cause.ILLEGAL),
             "forward_token": (token(count=job.counts[Stage.STORE] + 1), Cause.TOKEN),
-            **{f"core_{core}": (token(count=0, core=core), Cause.TOKEN) for core in (1, 2, 3)},
+            **{f"core_{core}": (token(count=0, peer=core), Cause.TOKEN) for core in (1, 2, 3)},
         }[case]
         job.start()
         await job.fail(cause, len(job.stream))

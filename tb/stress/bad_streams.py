@@ -88,14 +88,14 @@ def unmet_tokens(config: Config, rng: np.random.Generator) -> Iterator[Job]:
     for queue, other in product(QUEUES, QUEUES):
         at = int(rng.integers(len(stream.instructions) + 1))
         before = tasks_of(other, stream.instructions[:at])
-        foreign = int(rng.integers(1, WAIT["core"].limits[1] + 1))
-        for count, core in (
+        foreign = int(rng.integers(1, WAIT["peer"].limits[1] + 1))
+        for count, peer in (
             (before + 1, 0),
             (WAIT["count"].limits[1], 0),
             (before, foreign),
             (before, 0),
         ):
-            token = Wait(queue=queue, other=other, count=count, core=core)
+            token = Wait(queue=queue, other=other, count=count, peer=peer)
             instructions = [*stream.instructions[:at], token, *stream.instructions[at:]]
             yield place(replace(stream, instructions=instructions), rng)
     serial: list[Instruction] = []  # Each instruction waits for all before it in its own queue.

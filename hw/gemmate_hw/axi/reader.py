@@ -8,7 +8,7 @@ from amaranth import Cat, Module, Signal
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import fires
+from ..parts import fires, next_in_turn
 from ..spec.geometry import Geometry
 from ..spec.memory import PORT_BURSTS
 from ..streams import Queue, Skid
@@ -49,16 +49,11 @@ class Reader(wiring.Component):
         )
 
         previous = Signal(owner)
-        chosen = Signal(owner)
-        for candidate in range(count):
-            with m.If(previous == candidate):
-                for distance in range(count, 0, -1):  # The nearest after it wins.
-                    index = (candidate + distance) % count
-                    with m.If(self.clients[index].bursts.valid):
-                        m.d.comb += chosen.eq(index)
+        asking = [client.bursts.valid for client in self.clients]
+        chosen = next_in_turn(m, previous, asking, "chosen")
 
         room = (~bus.arvalid | bus.arready) & owners.i.ready & ~self.halt
-        asked = Cat(client.bursts.valid for client in self.clients).any()
+        asked = Cat(asking).any()
         m.d.comb += burst_attributes(bus, "ar", self._bus_bytes)
         m.d.comb += [owners.i.valid.eq(room & asked), owners.i.payload.eq(chosen)]
         with m.If(bus.arready):

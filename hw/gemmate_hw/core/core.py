@@ -39,10 +39,24 @@ def core_control(geometry: Geometry) -> wiring.Signature:
             "done": In(1),
             "fault": In(FAULT),
             "fault_stage": In(range(len(Stage))),
+            "fault_core": In(range(geometry.config.cores)),
             "mark": In(1),
             "retired": In(TOKEN_BITS).array(len(QUEUES)),
             "busy": In(len(Stage)),
             "stalled": In(len(Stage)),
+        }
+    )
+
+
+def core_team(geometry: Geometry) -> wiring.Signature:
+    """A core, as the others of its job see it."""
+    cores = geometry.config.cores
+    return wiring.Signature(
+        {
+            "follows": Out(1),
+            "followers": In(range(cores)),
+            "others_busy": Out(1),
+            "peers": Out(TOKEN_BITS).array((cores - 1) * len(QUEUES)),
         }
     )
 
@@ -53,12 +67,18 @@ class Core(wiring.Component):
     With ``halt``, no new burst starts. Once the ports are ``quiet`` too, a reset is safe.
     ``closing``: every instruction has retired, and at most the closing write is left. ``silent``
     has a bit for each port that has not answered for ``timeout_cycles``, which is also a fault.
+    It does not close while ``others_busy``.
     """
 
-    def __init__(self, *, geometry: Geometry) -> None:
-        self._geometry = geometry
-        ports = Out(axi(geometry)).array(geometry.config.memory_ports)
-        super().__init__({"control": In(core_control(geometry)), "ports": ports})
+    def __init__(self, *, geometry: Geometry, index: int = 0) -> None:
+        self._geometry, self._index = geometry, index
+        super().__init__(
+            {
+                "control": In(core_control(geometry)),
+                "team": In(core_team(geometry)),
+                "ports": Out(axi(geometry)).array(len(geometry.core_ports[index])),
+            }
+        )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -69,7 +89,7 @@ class Core(wiring.Component):
         m.submodules.store = store = Store(geometry=geometry)
         m.submodules.writer = writer = Writer(geometry=geometry)
         movers: dict[Stage, Any] = {Stage.LOAD: load, Stage.WEIGHTS: weights, Stage.STORE: store}
-        m.submodules.fetch = fetch = Fetch(geometry=geometry, lookups=len(movers))
+        m.submodules.fetch = fetch = Fetch(geometry=geometry, lookups=len(movers), core=self._index)
         add_buffers(m, geometry, load=load, weights=weights, compute=compute, store=store)
         for mover, lookup in zip(movers.values(), fetch.regions, strict=True):
             wiring.connect(m, mover.region, lookup)
@@ -80,11 +100,13 @@ class Core(wiring.Component):
         units = {**movers, Stage.COMPUTE: compute}
         for stage, unit in units.items():
             bits = encoding.compute if stage is Stage.COMPUTE else encoding.transfer
-            m.submodules[f"{stage.name.lower()}_queue"] = queue = InstructionQueue(bits=bits)
+            queue = InstructionQueue(bits=bits, peers=geometry.config.cores - 1)
+            m.submodules[f"{stage.name.lower()}_queue"] = queue
             wiring.connect(m, fetch.o[stage], queue.i)
             wiring.connect(m, queue.o, unit.i)
             m.d.comb += [
                 Cat(queue.progress).eq(Cat(control.retired)),
+                Cat(queue.peers).eq(Cat(self.team.peers)),
                 queue.retire.eq(writer.retire if stage is Stage.STORE else unit.retire),
                 control.retired[stage].eq(queue.retired),
                 control.busy[stage].eq(queue.busy),
@@ -92,6 +114,8 @@ class Core(wiring.Component):
             ]
         m.d.comb += [
             fetch.job.eq(control.job),
+            fetch.follows.eq(self.team.follows),
+            self.team.followers.eq(fetch.followers),
             control.mark.eq(writer.mark),
             control.busy[Stage.FETCH].eq(~fetch.done & ~fetch.stalled),
             control.stalled[Stage.FETCH].eq(fetch.stalled),
@@ -148,10 +172,11 @@ class Core(wiring.Component):
         m.submodules.watchdog = watchdog = Watchdog(bits=len(waiting))
         silent = dict(zip(waiting, watchdog.silent, strict=True))
         ports = [[silent[stage] for stage in stages] for stages in PORT_STAGES[len(self.ports)]]
+        first_port = self._geometry.core_ports[self._index].start
         m.d.comb += [
             watchdog.limit_cycles.eq(self.control.timeout_cycles),
             watchdog.waiting.eq(Cat(*waiting.values())),
-            self.control.silent.eq(Cat(Cat(stages).any() for stages in ports)),
+            self.control.silent[first_port:].eq(Cat(Cat(stages).any() for stages in ports)),
         ]
         return silent
 
@@ -159,7 +184,8 @@ class Core(wiring.Component):
         """Once every instruction has retired, make the descriptor's closing write."""
         bus_bytes, head = self._geometry.bus_bytes, fetch.head
         drained = self.control.closing
-        m.d.sync += drained.eq(fetch.done & (Cat(fetch.dispatched) == Cat(self.control.retired)))
+        retired = Cat(fetch.dispatched) == Cat(self.control.retired)
+        m.d.sync += drained.eq(fetch.done & retired & ~self.team.others_busy)
         lane = head.notify_address[log2(WORD_BYTES) : log2(bus_bytes)]
         strobe = Cat((lane == at).replicate(WORD_BYTES) for at in range(bus_bytes // WORD_BYTES))
         strobe = register(m, strobe, "notify_strobe")

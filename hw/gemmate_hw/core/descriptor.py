@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal, Value
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -37,14 +37,16 @@ def misplaced(geometry: Geometry, address: Value, align_bytes: int, size_bytes: 
 class Descriptor(wiring.Component):
     """Take one descriptor's words, one a cycle, check them, and keep the head and the regions.
 
-    Three cycles after the last word, either ``loaded`` or ``fault`` holds for good.
+    Three cycles after the last word, either ``loaded`` or ``fault`` holds for good. While the
+    core ``follows``, the head's code is its own stream, and it has no closing write.
     """
 
-    def __init__(self, *, geometry: Geometry, lookups: int) -> None:
-        self._geometry = geometry
+    def __init__(self, *, geometry: Geometry, lookups: int, core: int) -> None:
+        self._geometry, self._core = geometry, core
         super().__init__(
             {
                 "i": In(stream.Signature(WORD_BITS, always_ready=True)),
+                "follows": In(1),
                 "head": Out(HEAD),
                 "regions": In(region_lookup(geometry)).array(lookups),
                 "loaded": Out(1),
@@ -85,7 +87,14 @@ class Descriptor(wiring.Component):
             for index in range(REGION.words):
                 with m.If(field == index):
                     m.d.sync += region.as_value().word_select(index, WORD_BITS).eq(self.i.payload)
+            if self._core:
+                with m.If(self.follows):
+                    self._follow(m, count)
 
+        # Only the first core can lead others.
+        bad_team = head.followers >= geometry.config.cores
+        if self._core:
+            bad_team |= Mux(self.follows, head.followers < self._core, head.followers.any())
         bad_head = (
             misplaced(
                 geometry,
@@ -93,6 +102,7 @@ class Descriptor(wiring.Component):
                 JOB_ALIGN_BYTES,
                 head.code_words.shift_left(log2(WORD_BYTES)),
             )
+            | bad_team
             | (head.notify > 1)
             | head.notify[0] & misplaced(geometry, head.notify_address, WORD_BYTES, 0)
         )
@@ -117,3 +127,11 @@ class Descriptor(wiring.Component):
             with m.Elif(complete):
                 m.d.sync += self.loaded.eq(1)
         return m
+
+    def _follow(self, m: Module, count: Signal) -> None:
+        head, word = self.head, self.i.payload
+        first = {field.name: offset // WORD_BITS for offset, field in DESCRIPTOR.offsets()}
+        with m.If(count == first["follower_offsets"] + self._core - 1):
+            m.d.sync += head.code_address.eq(head.code_address + word)
+        with m.If(count == first["follower_words"] + self._core - 1):
+            m.d.sync += [head.code_words.eq(word), head.notify.eq(0)]

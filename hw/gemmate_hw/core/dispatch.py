@@ -24,9 +24,9 @@ class Dispatcher(wiring.Component):
 
     The latency is two cycles, and a full queue stalls the stream. It stops, and holds ``fault``, at
     an unknown opcode, an opcode or a buffer of another queue, a field with an illegal value, an
-    instruction cut short, one more than a token can count, or a token that does not point
-    backwards. So a stream that passes cannot deadlock, and a bad instruction never reaches its
-    queue whole. ``done``: all words have left.
+    instruction cut short, one more than a token can count, a token that does not point backwards,
+    or one for a core whose bit in ``peers`` is clear. So a core cannot deadlock alone, and a bad
+    instruction never reaches its queue whole. ``done``: all words have left.
     """
 
     def __init__(self, *, geometry: Geometry) -> None:
@@ -34,6 +34,7 @@ class Dispatcher(wiring.Component):
         super().__init__(
             {
                 "i": In(stream.Signature(WORD)),
+                "peers": In(geometry.config.cores - 1),
                 "o": Out(stream.Signature(WORD_BITS)).array(len(QUEUES)),
                 "dispatched": Out(TOKEN_BITS).array(len(QUEUES)),
                 "empty": Out(1),
@@ -83,7 +84,8 @@ class Dispatcher(wiring.Component):
 
         # Stage 2: the verdict. A task has several words, so it is counted before the next header.
         moves, token = advance & s1_valid, layout_of(WAIT)(s1_word.data)
-        unmet = s1_token & ((token.count > s1_earlier) | (token.core != 0))
+        sound = Cat(token.count <= s1_earlier, self.peers).bit_select(token.peer, 1)
+        unmet = s1_token & ~sound
         s2_word = register(m, s1_word, "s2_word", enable=moves)
         s2_ends = register(m, s1_ends, "s2_ends", enable=moves)
         s2_queue = register(m, s1_queue, "s2_queue", enable=moves)

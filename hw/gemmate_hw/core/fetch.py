@@ -30,14 +30,17 @@ class Fetch(wiring.Component):
     """Coming out of reset, fetch the job whose descriptor is at ``job``. One word a cycle.
 
     It ends with ``done``, when ``dispatched`` counts all of each queue's instructions, or with
-    ``fault``. ``stalled``: a queue is full.
+    ``fault``. ``stalled``: a queue is full. A ``core`` that ``follows`` takes its own stream of
+    the first core's job. ``followers`` is the job's, once its descriptor has passed.
     """
 
-    def __init__(self, *, geometry: Geometry, lookups: int) -> None:
-        self._geometry = geometry
+    def __init__(self, *, geometry: Geometry, lookups: int, core: int = 0) -> None:
+        self._geometry, self._core = geometry, core
         super().__init__(
             {
                 "job": In(job_bits(geometry)),
+                "follows": In(1),
+                "followers": Out(range(geometry.config.cores)),
                 "memory": Out(read_client(geometry)),
                 "o": Out(stream.Signature(WORD_BITS)).array(len(QUEUES)),
                 "dispatched": Out(TOKEN_BITS).array(len(QUEUES)),
@@ -54,7 +57,7 @@ class Fetch(wiring.Component):
         geometry = self._geometry
         m.submodules.reader = reader = WordReader(geometry=geometry)
         m.submodules.descriptor = descriptor = Descriptor(
-            geometry=geometry, lookups=len(self.regions)
+            geometry=geometry, lookups=len(self.regions), core=self._core
         )
         m.submodules.dispatcher = dispatcher = Dispatcher(geometry=geometry)
         wiring.connect(m, reader.memory, wiring.flipped(self.memory))
@@ -62,7 +65,11 @@ class Fetch(wiring.Component):
         pass_through(m, dispatcher.o, self.o)
         head, span = descriptor.head, reader.i.payload
         bad_job = Signal()
+        peers = [geometry.peer_core(self._core, n) for n in range(1, geometry.config.cores)]
         m.d.comb += [
+            descriptor.follows.eq(self.follows),
+            self.followers.eq(Mux(descriptor.loaded, head.followers, 0)),
+            dispatcher.peers.eq(Cat(self.followers >= max(peer, 1) for peer in peers)),
             self.head.eq(head),
             Cat(self.dispatched).eq(Cat(dispatcher.dispatched)),
             descriptor.i.payload.eq(reader.o.payload.data),

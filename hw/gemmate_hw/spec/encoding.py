@@ -16,7 +16,7 @@ from .arithmetic import AluOp, Reduce, Rounding, signed_range, wrap
 from .bitfields import WORD_BYTES, Field, Format
 from .config import Config
 from .errors import GemmateError
-from .geometry import TABLE_INDEX_BITS, TABLES, Buffer, Geometry, Stage, log2
+from .geometry import MAX_CORES, TABLE_INDEX_BITS, TABLES, Buffer, Geometry, Stage, log2
 from .isa import (
     COMPUTE_LOOPS,
     OPCODES,
@@ -54,7 +54,11 @@ WAIT = Format(
     (
         *HEADER.fields,
         Field("other", 2, "The queue to wait for", Stage),
-        Field("core", 2, "The core of that queue; must be 0"),
+        Field(
+            "peer",
+            log2(MAX_CORES),
+            "Its core: 0 for this one, or `n` for core `(this + n) % cores` of the same job",
+        ),
         Field("count", TOKEN_BITS, "Instructions that it must have retired, all earlier ones"),
     )
 )
@@ -201,8 +205,8 @@ class Encoding:
         """The little-endian words of a stream. A value that does not fit is refused."""
         return b"".join(map(self._encode, instructions))
 
-    def decode(self, code: bytes) -> list[Instruction]:
-        """The inverse of :meth:`encode`. An illegal instruction is refused."""
+    def decode(self, code: bytes, core: int = 0) -> list[Instruction]:
+        """The inverse of :meth:`encode`, for one core. An illegal instruction is refused."""
         instructions: list[Instruction] = []
         start = 0
         while start < len(code):
@@ -211,7 +215,8 @@ class Encoding:
                 end = start + self.format_of(opcode).words * WORD_BYTES
                 if end > len(code):
                     raise GemmateError("the stream ends inside it")
-                instructions.append(self._decode(opcode, int.from_bytes(code[start:end], "little")))
+                packed = int.from_bytes(code[start:end], "little")
+                instructions.append(self._decode(opcode, packed, core))
             except GemmateError as error:
                 raise GemmateError(f"instruction {len(instructions)}: {error}") from None
             start = end
@@ -227,9 +232,10 @@ class Encoding:
                 values[f"{name}_jumps"] = _jumps(name, value.strides, values["counts"], bits)
         return layout.pack(values).to_bytes(layout.words * WORD_BYTES, "little")
 
-    def _decode(self, opcode: Opcode, packed: int) -> Instruction:
+    def _decode(self, opcode: Opcode, packed: int, core: int) -> Instruction:
         layout, kind = self.format_of(opcode), instruction_class(opcode)
         values = layout.unpack(packed)
+        values["core"] = core
         for name in [key.removesuffix("_base") for key in values if key.endswith("_base")]:
             jumps = f"{name}_jumps"
             strides = _strides(values[jumps], values["counts"], layout[jumps].bits)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -72,7 +73,7 @@ PORT_STAGES: dict[int, tuple[tuple[Stage, ...], ...]] = {
     3: ((Stage.FETCH,), (Stage.LOAD, Stage.WEIGHTS), (Stage.STORE,)),
     4: ((Stage.FETCH,), (Stage.LOAD,), (Stage.WEIGHTS,), (Stage.STORE,)),
 }
-"""For each number of memory ports, the stages that use each port."""
+"""For each number of ports that a core has, the stages that use each."""
 
 CLOCK_PIN = "aclk"
 RESET_PINS = {"low": "aresetn", "high": "areset"}
@@ -85,8 +86,13 @@ def memory_port_name(index: int) -> str:
     return f"m_axi_{index}"
 
 
+def instance_name(block: str, core: int) -> str:
+    """Of a core, or of its control block, in the top."""
+    return f"{block}{core or ''}"
+
+
 def port_of(stage: Stage, memory_ports: int) -> int:
-    """The memory port that a stage uses."""
+    """Which of a core's ports a stage uses."""
     return next(index for index, stages in enumerate(PORT_STAGES[memory_ports]) if stage in stages)
 
 
@@ -115,6 +121,43 @@ class Geometry:
     def reset_level(self) -> int:
         """The value of that pin during a reset."""
         return int(self.config.reset_polarity == "high")
+
+    @cached_property
+    def core_ports(self) -> tuple[range, ...]:
+        """Each core's memory ports: its share of them, or else one that it shares."""
+        cores, ports = self.config.cores, self.config.memory_ports
+        if ports < cores:
+            return tuple(range(core % ports, core % ports + 1) for core in range(cores))
+        each, spare = divmod(ports, cores)
+        edges = [core * each + min(core, spare) for core in range(cores + 1)]
+        return tuple(starmap(range, pairwise(edges)))
+
+    @cached_property
+    def port_cores(self) -> tuple[tuple[int, ...], ...]:
+        """The cores that use each memory port."""
+        return tuple(
+            tuple(core for core, own in enumerate(self.core_ports) if port in own)
+            for port in range(self.config.memory_ports)
+        )
+
+    @cached_property
+    def port_stages(self) -> tuple[tuple[Stage, ...], ...]:
+        """The stages that use each memory port, in each of those cores."""
+        own = dict.fromkeys(self.core_ports)
+        return tuple(stages for ports in own for stages in PORT_STAGES[len(ports)])
+
+    def port_of(self, stage: Stage, core: int = 0) -> int:
+        ports = self.core_ports[core]
+        return ports[port_of(stage, len(ports))]
+
+    def peer_core(self, core: int, peer: int) -> int:
+        """The core that a token of ``core`` names."""
+        return (core + peer) % self.config.cores
+
+    @property
+    def peak_macs(self) -> int:
+        """Of all the cores, a cycle."""
+        return self.config.block_in * self.config.block_out * self.config.cores
 
     @property
     def bus_bytes(self) -> int:

@@ -101,7 +101,9 @@ class Wait:
     queue: Stage
     other: Stage
     count: int
+    peer: int = 0
     core: int = 0
+    """Whose stream it is in. No instruction has bits for this."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +119,7 @@ class Transfer:
     region: int = 0
     pattern: int = 0
     mark: bool = False
+    core: int = 0
 
     @property
     def queue(self) -> Stage:
@@ -165,6 +168,7 @@ class Compute:
     add_high: int = 0
     lookup: bool = False
     table: int = 0
+    core: int = 0
 
 
 Instruction = Wait | Transfer | Compute

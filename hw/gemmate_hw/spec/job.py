@@ -6,10 +6,13 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
 
 from .bitfields import WORD_BYTES, Field, Format
 from .config import Config, program_keys
 from .encoding import encoding_of
+from .geometry import MAX_CORES
 from .isa import REGIONS
 from .registers import REGISTERS
 
@@ -29,7 +32,14 @@ DESCRIPTOR = Format(
         Field("notify", 32, "1 to write `notify_value` when the job has ended well, else 0"),
         Field("notify_address", 64, "Where to write it; a multiple of 4"),
         Field("notify_value", 32, "What to write"),
-        Field("reserved", 32, "0", repeat=7),
+        Field("followers", 32, "Further cores that the job takes, from core 1 up"),
+        Field(
+            "follower_offsets",
+            32,
+            f"Bytes from `code_address` to each one's code; a multiple of {JOB_ALIGN_BYTES}",
+            repeat=MAX_CORES - 1,
+        ),
+        Field("follower_words", 32, "Its length in 32-bit words", repeat=MAX_CORES - 1),
     )
 )
 """The head of a descriptor. One :data:`REGION` for each region follows it."""
@@ -64,12 +74,20 @@ def _describe(field: Field) -> object:
     return field.name, field.bits, field.signed, field.bias, field.repeat, codes
 
 
-def job_addresses(base: int, code_bytes: int, region_bytes: Iterable[int]) -> list[int]:
-    """Where a runtime puts a job's descriptor, its code and each region, and where they end."""
-    addresses = [base]
-    for size in (DESCRIPTOR_BYTES, code_bytes, *region_bytes):
-        addresses.append(addresses[-1] + size + -size % JOB_ALIGN_BYTES)
-    return addresses
+class JobAddresses(NamedTuple):
+    descriptor: int
+    streams: list[int]
+    regions: list[int]
+    end: int
+
+
+def job_addresses(
+    base: int, stream_bytes: Sequence[int], region_bytes: Iterable[int]
+) -> JobAddresses:
+    """Where a runtime puts a job's descriptor, each core's code and each region."""
+    sizes = (DESCRIPTOR_BYTES, *stream_bytes, *region_bytes)
+    _, *starts, end = accumulate((size + -size % JOB_ALIGN_BYTES for size in sizes), initial=base)
+    return JobAddresses(base, starts[: len(stream_bytes)], starts[len(stream_bytes) :], end)
 
 
 def pack_descriptor(
@@ -79,9 +97,11 @@ def pack_descriptor(
     code_bytes: int,
     regions: Sequence[tuple[int, int]],
     notify: tuple[int, int] | None = None,
+    followers: Sequence[tuple[int, int]] = (),
 ) -> bytes:
-    """A descriptor for regions given as (base, size), and a closing write as (address, value)."""
+    """Regions and the followers' code are (base, size), and a closing write (address, value)."""
     notify_address, notify_value = notify or (0, 0)
+    spans = [*followers, *[(code_address, 0)] * (MAX_CORES - 1 - len(followers))]
     head = {
         "version": DESCRIPTOR_VERSION,
         "fingerprint": fingerprint,
@@ -90,7 +110,9 @@ def pack_descriptor(
         "notify": notify is not None,
         "notify_address": notify_address,
         "notify_value": notify_value,
-        "reserved": (0,) * (DESCRIPTOR["reserved"].repeat or 1),
+        "followers": len(followers),
+        "follower_offsets": tuple(base - code_address for base, _ in spans),
+        "follower_words": tuple(size_bytes // WORD_BYTES for _, size_bytes in spans),
     }
     packed = DESCRIPTOR.pack(head).to_bytes(DESCRIPTOR.words * WORD_BYTES, "little")
     for base, size_bytes in regions:

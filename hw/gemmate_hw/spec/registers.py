@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 
 from .bitfields import WORD_BITS, WORD_BYTES, Field, Format
-from .geometry import PORT_STAGES, QUEUES, Stage
+from .geometry import MAX_CORES, PORT_STAGES, QUEUES, Stage
 
 CONTROL_ADDRESS_BITS = 12
+BANK_BYTES = (1 << CONTROL_ADDRESS_BITS) // MAX_CORES
+"""Each core has a copy of the registers, its *bank*. They lie this far apart."""
 MAGIC = int.from_bytes(b"GMMT", "big")
 JOB_QUEUE_DEPTH = 8
 MARK_DEPTH = 512
@@ -33,11 +35,14 @@ class Cause(IntEnum):
     ABORT = 9
     TIMEOUT = 10
     FULL = 11
+    DEADLOCK = 12
 
 
 CAUSES = {
     Cause.NONE: "no fault",
-    Cause.DESCRIPTOR: "the job descriptor has a wrong version, or a misaligned or too high address",
+    Cause.DESCRIPTOR: (
+        "the job descriptor has a wrong version, too many cores, or a misplaced address"
+    ),
     Cause.FINGERPRINT: "the job was built for other hardware",
     Cause.ILLEGAL: "an illegal instruction",
     Cause.TOKEN: "a token that can never be met",
@@ -48,6 +53,7 @@ CAUSES = {
     Cause.ABORT: "the host aborted the job",
     Cause.TIMEOUT: "a memory port does not answer",
     Cause.FULL: "the job queue was full, so a job was refused",
+    Cause.DEADLOCK: "the job's cores all wait for each other",
 }
 
 STATUS = Format(
@@ -57,6 +63,7 @@ STATUS = Format(
         Field("fault", 1, "A job stopped on a fault; no other starts until it is cleared", bool),
         Field("refused", 1, "The full queue refused a job; the others go on", bool),
         Field("silent", max(PORT_STAGES), "A bit for each memory port that is past its timeout"),
+        Field("lent", 1, "The core works on a job of core 0's", bool),
     )
 )
 COMMAND = Format(
@@ -76,6 +83,7 @@ FAULT = Format(
     (
         Field("cause", 8, "What happened", Cause),
         Field("stage", 8, "Where", Stage),
+        Field("core", 8, "In which of the job's cores, counted from its first"),
     )
 )
 QOS = Format(

@@ -5,6 +5,7 @@ The compute pipeline never stalls once a step has issued.
 
 from __future__ import annotations
 
+from .encoding import QUEUE_WORDS
 from .geometry import Geometry, log2
 
 ADDRESS_CYCLES = 2
@@ -58,6 +59,15 @@ LOAD_WRITE_CYCLES = 2
 """A piece of a load, as it meets its beat, to the buffer."""
 FINISH_CYCLES = 3
 """The last instruction retired, to the end of the job."""
+JOIN_CYCLES = 2
+"""The first core's request for its code, to the first cycle of a follower that was idle."""
+PEER_CYCLES = 2
+"""How much later a token sees another core's queue than one of its own."""
+FOLLOWER_CYCLES = 2
+"""How much later the job's end follows a follower's last instruction than the first core's."""
+
+DEADLOCK_CYCLES = 8 * QUEUE_WORDS
+"""For which all of a job's cores may rest: longer than a queue full of tokens takes to empty."""
 
 
 def array_cycles(geometry: Geometry) -> int:

@@ -8,7 +8,6 @@ from ..spec.geometry import (
     CLOCK_PIN,
     CONTROL_PORT,
     INTERRUPT_PIN,
-    PORT_STAGES,
     Geometry,
     Stage,
     memory_port_name,
@@ -51,7 +50,7 @@ def pin_attributes(top: wiring.Signature, geometry: Geometry) -> dict[str, dict[
 
 def _buses(geometry: Geometry) -> dict[str, Parameters]:
     buses: dict[str, Parameters] = {CONTROL_PORT: _traffic("AXI4LITE", reads=1, writes=1, beats=1)}
-    for index, stages in enumerate(PORT_STAGES[geometry.config.memory_ports]):
+    for index, stages in enumerate(geometry.port_stages):
         buses[memory_port_name(index)] = _traffic(
             "AXI4",
             reads=PORT_BURSTS * (stages != (Stage.STORE,)),

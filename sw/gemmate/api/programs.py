@@ -83,4 +83,6 @@ def compile_model(
 def load(path: PathLike) -> Program:
     """Read a ``.gmx`` file. One from a release with another encoding is compiled again."""
     check_path("path", path)
-    return gmx.read(path, lambda graph, config, robust: compile_graph(graph, config, robust=robust))
+    return gmx.read(
+        path, lambda graph, config, robust, mode: compile_graph(graph, config, robust=robust)
+    )

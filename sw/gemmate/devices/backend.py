@@ -46,16 +46,21 @@ class Contended:
 class Fault(GemmateError):
     """A job stopped. ``index`` counts instructions in that stage's queue (fetch: the stream).
 
-    ``ports`` names the memory ports that have timed out, be that the cause or not.
+    ``ports`` names the memory ports that have timed out, be that the cause or not. ``core`` counts
+    from the job's first.
     """
 
-    def __init__(self, cause: Cause, stage: Stage, index: int, ports: Sequence[str] = ()) -> None:
+    def __init__(
+        self, cause: Cause, stage: Stage, index: int, ports: Sequence[str] = (), core: int = 0
+    ) -> None:
         super().__init__(cause, stage, index)
         self.cause, self.stage, self.index, self.ports = cause, stage, index, tuple(ports)
+        self.core = core
 
     def __str__(self) -> str:
-        place = f"{self.stage.name.lower()} instruction {self.index}"
-        text = f"the job stopped at {place}: {CAUSES[self.cause]}"
+        place = f" at {self.stage.name.lower()} instruction {self.index}"
+        place += f" of core {self.core}" * bool(self.core)
+        text = f"the job stopped{place * (self.cause is not Cause.DEADLOCK)}: {CAUSES[self.cause]}"
         if self.ports and self.cause is not Cause.TIMEOUT:
             text += f"; then {CAUSES[Cause.TIMEOUT]}"
         return f"{text} ({' and '.join(self.ports)})" if self.ports else text

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any, Protocol
 
 from gemmate_hw.spec.bitfields import WORD_BITS
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import QUEUES, memory_port_name, port_of
+from gemmate_hw.spec.geometry import QUEUES, Geometry, memory_port_name
 from gemmate_hw.spec.isa import Instruction, Opcode, Transfer
 from gemmate_hw.spec.job import fingerprint
 from gemmate_hw.spec.registers import (
+    BANK_BYTES,
     CAUSES,
     COUNTERS,
     DEFAULT_TIMEOUT_CYCLES,
@@ -47,11 +48,29 @@ class ControlPort(Protocol):
 
 @dataclass(frozen=True)
 class JobReport:
-    """What the hardware measured. No figure has wrapped."""
+    """What the hardware measured. No figure has wrapped, and counters sum over the job's cores."""
 
     cycles: int
     counters: dict[str, int]
     mark_cycles: tuple[int, ...]
+    follower_marks: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass
+class _Tally:
+    """What has been read so far of one of a job's cores."""
+
+    marks: int
+    """How many it makes in all."""
+    mark_cycles: list[int] = field(default_factory=list)
+    counters: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
+    retired: int = 0
+
+    @property
+    def sure_marks(self) -> tuple[int, ...]:
+        """A board does not wait for its host. If marks were lost, only the first are sure."""
+        whole = len(self.mark_cycles) >= self.marks
+        return tuple(self.mark_cycles if whole else self.mark_cycles[:MARK_DEPTH])
 
 
 class Stuck(GemmateError):
@@ -76,7 +95,7 @@ def unseen_bytes(instructions: Iterable[Instruction]) -> int:
 
 
 class Driver:
-    """Runs one job at a time on hardware that it has checked against ``config``.
+    """Runs one job at a time on a ``core`` of hardware that it has checked against ``config``.
 
     The hardware reports a memory port that is silent for ``timeout_cycles``. Should nothing move
     for another reason, the driver gives up too, but only after longer than that timeout and the
@@ -84,9 +103,14 @@ class Driver:
     """
 
     def __init__(
-        self, port: ControlPort, config: Config, *, timeout_cycles: int = DEFAULT_TIMEOUT_CYCLES
+        self,
+        port: ControlPort,
+        config: Config,
+        *,
+        core: int = 0,
+        timeout_cycles: int = DEFAULT_TIMEOUT_CYCLES,
     ) -> None:
-        self._port, self._memory_ports = port, config.memory_ports
+        self._port, self._geometry, self._core = port, Geometry(config), core
         self._patience_cycles = 3 * max(timeout_cycles or DEFAULT_TIMEOUT_CYCLES, _POLL_CYCLES)
         if (magic := self._read("magic")) != MAGIC:
             raise GemmateError(
@@ -123,18 +147,21 @@ class Driver:
         *,
         marks: int,
         on_poll: Callable[[int], None],
+        follower_marks: Sequence[int] = (),
         unseen_bytes: int = 0,
         limit_cycles: int | None = None,
     ) -> JobReport:
         """On settled hardware, run a job that records ``marks`` marks to its end.
 
-        ``unseen_bytes`` is :func:`unseen_bytes` of its instructions. A job that is still busy
-        after ``limit_cycles`` is stopped. ``on_poll`` hears how many instructions have retired.
+        ``follower_marks`` says the same of each further core that it takes, and ``unseen_bytes``
+        is :func:`unseen_bytes` of its instructions. A job that is still busy after
+        ``limit_cycles`` is stopped. ``on_poll`` hears how many instructions have retired.
         However this ends, Ctrl-C included, the hardware is left idle if the memory lets it be.
         """
         try:
             self.start(descriptor_address)
-            report = self._watch(marks, on_poll, unseen_bytes, limit_cycles)
+            tallies = [_Tally(count) for count in (marks, *follower_marks)]
+            report = self._watch(tallies, on_poll, unseen_bytes, limit_cycles)
             if self._fields("status")["fault"]:
                 raise self.fault()
         except BaseException:
@@ -146,13 +173,14 @@ class Driver:
         """The fault that has not been cleared."""
         fault, ports = self._fields("fault"), set(self._silent_ports())
         if fault["cause"] is Cause.TIMEOUT:  # Its port may have answered since.
-            ports.add(memory_port_name(port_of(fault["stage"], self._memory_ports)))
+            port = self._geometry.port_of(fault["stage"], self._core + fault["core"])
+            ports.add(memory_port_name(port))
         return Fault(**fault, index=self._read("fault_index"), ports=sorted(ports))
 
     def _stop(self) -> bool:
         """Abort every job and clear every fault. False if the memory leaves a burst open."""
         for _ in range(JOB_QUEUE_DEPTH + 3):  # The waiting jobs, the running one, a fault, nothing.
-            if not any(self._fields("status").values()):
+            if not any(value for name, value in self._fields("status").items() if name != "lent"):
                 self._set("irq_status", *_EVENTS)
                 return True
             self._set("command", "abort", "clear", "clear_refused")
@@ -173,53 +201,62 @@ class Driver:
 
     def _silent_ports(self) -> list[str]:
         silent = self._fields("status")["silent"]
-        return [memory_port_name(at) for at in range(self._memory_ports) if silent >> at & 1]
+        ports = range(self._geometry.config.memory_ports)
+        return [memory_port_name(at) for at in ports if silent >> at & 1]
 
     def _watch(
         self,
-        marks: int,
+        tallies: Sequence[_Tally],
         on_poll: Callable[[int], None],
         unseen_bytes: int,
         limit_cycles: int | None,
     ) -> JobReport:
         patience_cycles = self._patience_cycles + _SLOWEST_CYCLES_PER_BYTE * unseen_bytes
         job = self._read("jobs_queued")
-        counters = dict.fromkeys(COUNTERS, 0)
-        mark_cycles: list[int] = []
-        retired = quiet_cycles = 0
+        quiet_cycles = 0
         while True:
             # At most one mark is made a cycle, so a short pause cannot lose one.
-            crowded = marks - len(mark_cycles) > MARK_DEPTH
+            crowded = any(x.marks - len(x.mark_cycles) > MARK_DEPTH for x in tallies)
             pause_cycles = MARK_DEPTH // 2 if crowded else _POLL_CYCLES
             self._port.pause(pause_cycles)
             ended = self._read("jobs_ended") == job
-            mark_cycles += self._drain_marks()
-            gains = {name: (self._read(name) - total) % _WRAP for name, total in counters.items()}
-            counters = {name: total + gains[name] for name, total in counters.items()}
+            moved = [
+                self._update(member, tally)
+                for member, tally in enumerate(tallies)
+                # Until a follower has joined, its registers tell of another job.
+                if ended or not member or self._fields("status", member)["lent"]
+            ]
             if ended:
-                # A board does not wait for its host. If marks were lost, only the first are sure.
-                sure = mark_cycles if len(mark_cycles) >= marks else mark_cycles[:MARK_DEPTH]
-                return JobReport(self._cycles(), counters, tuple(sure))
+                counters = {name: sum(x.counters[name] for x in tallies) for name in COUNTERS}
+                marks, *followers = (tally.sure_marks for tally in tallies)
+                return JobReport(self._cycles(), counters, marks, tuple(followers))
             if self._fields("irq_status")["timeout"]:  # No job ends while a burst is open.
                 raise self.fault()
-            retired_now = sum(self._read(f"{queue.name.lower()}_retired") for queue in QUEUES)
-            moved = (
-                retired_now > retired
-                or gains["compute_busy_cycles"] > 0  # One instruction can compute for very long.
-                or any(gain for name, gain in gains.items() if name.endswith("_bytes"))
-            )
-            retired = max(retired, retired_now)
-            quiet_cycles = 0 if moved else quiet_cycles + pause_cycles
+            quiet_cycles = 0 if any(moved) else quiet_cycles + pause_cycles
             if quiet_cycles >= patience_cycles:
                 raise Hang(f"nothing has moved for {quiet_cycles:,} cycles")
             if limit_cycles is not None and self._cycles() > limit_cycles:
                 raise Hang(f"the job timed out: it was still busy after {limit_cycles:,} cycles")
-            on_poll(retired)
+            on_poll(sum(tally.retired for tally in tallies))
 
-    def _drain_marks(self) -> list[int]:
+    def _update(self, member: int, tally: _Tally) -> bool:
+        """Read a core's marks and counters, and say whether it has moved."""
+        tally.mark_cycles += self._drain_marks(member)
+        gains = {x: (self._read(x, member) - total) % _WRAP for x, total in tally.counters.items()}
+        tally.counters = {name: total + gains[name] for name, total in tally.counters.items()}
+        before = tally.retired
+        now = sum(self._read(f"{queue.name.lower()}_retired", member) for queue in QUEUES)
+        tally.retired = max(before, now)
+        return (
+            now > before
+            or gains["compute_busy_cycles"] > 0  # One instruction can compute for very long.
+            or any(gain for name, gain in gains.items() if name.endswith("_bytes"))
+        )
+
+    def _drain_marks(self, member: int) -> list[int]:
         lows = []
-        while waiting := self._read("marks"):
-            lows += [self._read("mark") for _ in range(waiting)]
+        while waiting := self._read("marks", member):
+            lows += [self._read("mark", member) for _ in range(waiting)]
         now = self._cycles() if lows else 0
         return [now - (now - low) % _WRAP for low in lows]
 
@@ -229,14 +266,15 @@ class Driver:
             if self._read("cycles_high") == high:
                 return high * _WRAP + low
 
-    def _read(self, name: str) -> int:
-        return self._port.read(REGISTERS[name].offset)
+    def _read(self, name: str, member: int = 0) -> int:
+        """A register of one of the job's cores."""
+        return self._port.read((self._core + member) * BANK_BYTES + REGISTERS[name].offset)
 
     def _write(self, name: str, value: int) -> None:
-        self._port.write(REGISTERS[name].offset, value)
+        self._port.write(self._core * BANK_BYTES + REGISTERS[name].offset, value)
 
-    def _fields(self, name: str) -> dict[str, Any]:
-        return REGISTERS[name].layout.unpack(self._read(name))
+    def _fields(self, name: str, member: int = 0) -> dict[str, Any]:
+        return REGISTERS[name].layout.unpack(self._read(name, member))
 
     def _set(self, name: str, *flags: str) -> None:
         layout = REGISTERS[name].layout

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
 from gemmate.program.hazards import Task
+from gemmate.program.marks import joint_marks, marking_cores
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.isa import Transfer
@@ -25,7 +28,9 @@ class Job:
     """Working these out takes longer than a small model runs, so a board keeps them."""
 
     tasks: int
-    marks: int
+    cores: int
+    marking: list[list[int]]
+    """The cores that mark each layer's end."""
     unseen_bytes: int
     limit_cycles: int | None
 
@@ -35,27 +40,31 @@ class Job:
         image = image_of(program)
         return Job(
             len(image.tasks),
-            sum(layer.marks for layer in image.layers),
+            image.cores,
+            marking_cores(image),
             unseen_bytes(image.tasks),
             _START_CYCLES + sum(map(_slowest_cycles, image.tasks)) if timed else None,
         )
 
     def run(self, driver: Driver, descriptor_address: int, progress: Progress | None) -> JobReport:
-        """Run it on settled hardware."""
+        """Run it on settled hardware. The report has one mark for each layer that has any."""
 
         def on_poll(retired: int) -> None:
             if progress:
                 progress(retired, self.tasks)
 
+        counts = Counter(chain.from_iterable(self.marking))
         report = driver.run(
             descriptor_address,
-            marks=self.marks,
+            marks=counts[0],
+            follower_marks=[counts[core] for core in range(1, self.cores)],
             on_poll=on_poll,
             unseen_bytes=self.unseen_bytes,
             limit_cycles=self.limit_cycles,
         )
         on_poll(self.tasks)
-        return report
+        marks = joint_marks(self.marking, [report.mark_cycles, *report.follower_marks])
+        return JobReport(report.cycles, report.counters, tuple(marks))
 
 
 def execution_of(report: JobReport, outputs: dict[str, Array]) -> Execution:

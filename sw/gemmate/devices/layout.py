@@ -25,9 +25,9 @@ class Layout:
         if base % JOB_ALIGN_BYTES:
             raise GemmateError(f"base = {base:#x}: must be a multiple of {JOB_ALIGN_BYTES}")
         self._image = image = image_of(program)
-        addresses = job_addresses(base, len(image.code), (r.size_bytes for r in image.regions))
         self.base = base
-        self.descriptor_address, self.code_address, *self.region_addresses, end = addresses
+        self.descriptor_address, streams, self.region_addresses, end = image.addresses(base)
+        self.code_address = streams[0]
         self.size_bytes = end - base
         top = 1 << image.config.address_bits
         if end > top:
@@ -59,20 +59,24 @@ class Layout:
 
     def write_program(self, dram: Array) -> None:
         """Write what stays the same from run to run."""
-        self.write_code(dram, self._image.code)
+        self.write_code(dram, *self._image.streams)
         self._write(dram, self.region_addresses[CONSTANTS_REGION], self._image.constants)
 
-    def write_code(self, dram: Array, code: bytes) -> None:
-        """Write the descriptor, and the program's code or some that is no longer."""
+    def write_code(self, dram: Array, *streams: bytes) -> None:
+        """Write the descriptor and the cores' streams: the program's, or some no longer."""
+        sizes = [len(stream) for stream in streams]
+        addresses = job_addresses(self.descriptor_address, sizes, ()).streams
         descriptor = pack_descriptor(
             fingerprint=self._image.fingerprint,
             code_address=self.code_address,
-            code_bytes=len(code),
+            code_bytes=sizes[0],
+            followers=list(zip(addresses, sizes, strict=True))[1:],
             regions=[(address, region.size_bytes) for address, region in self._placed],
             notify=self._notify,
         )
         self._write(dram, self.descriptor_address, descriptor)
-        self._write(dram, self.code_address, code)
+        for address, stream in zip(addresses, streams, strict=True):
+            self._write(dram, address, stream)
 
     def write_inputs(self, dram: Array, inputs: Mapping[str, Array]) -> None:
         """Write each input, which must have the device's shape and type."""

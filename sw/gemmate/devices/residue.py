@@ -50,8 +50,11 @@ def stale_buffers(image: Image) -> set[Buffer]:
     """The on-chip buffers in which a checked stream may read a byte that it has not written."""
     elements = elements_of(image.config)
     sizes: dict[Any, int] = elements.geometry.size_bytes
-    runs = (each for task in image.tasks for each in _on_chip(elements, task))
-    return _read_early(runs, sizes)
+    stale: set[Buffer] = set()
+    for core in range(image.cores):
+        tasks = (task for task in image.tasks if task.core == core)
+        stale |= _read_early((each for task in tasks for each in _on_chip(elements, task)), sizes)
+    return stale
 
 
 def reads_back(image: Image) -> bool:
@@ -68,14 +71,18 @@ def reads_back(image: Image) -> bool:
 def wiping(image: Image, buffers: set[Buffer]) -> Image:
     """The same job, but it first writes zeros all over some buffers."""
     geometry = Geometry(image.config)
-    wipes = [_wipe(geometry, buffer) for buffer in sorted(buffers)]
+    wipes = [
+        replace(_wipe(geometry, buffer), core=core)
+        for core in range(image.cores)
+        for buffer in sorted(buffers)
+    ]
     if not wipes:
         return image
     layers = (
         replace(x, start=x.start + len(wipes), stop=x.stop + len(wipes)) for x in image.layers
     )
     code = link(image.config, [*wipes, *image.tasks], image.regions)
-    return replace(image, code=code, layers=tuple(layers), labels=())
+    return replace(image, **code, layers=tuple(layers), labels=())
 
 
 def _read_early(accesses: Iterator[_Runs], sizes_bytes: Mapping[Any, int]) -> set[Any]:

@@ -67,6 +67,7 @@ class Assembler:
         self._open: Layer | None = None
         self._graph: Graph | None = None
         self._robust = False
+        self._mode: str | None = None
 
     @_named
     def input(self, name: str, shape: int | Sequence[int], dtype: Any) -> Handle:
@@ -209,6 +210,16 @@ class Assembler:
         self._emit(tasks, sink.out, *filter(None, [view]), *sink.operands)
 
     @contextmanager
+    def core(self, index: int) -> Iterator[None]:
+        """Give the calls inside to another core than the first. A tile serves only its own core."""
+        before = self._memory.core
+        self._memory.core = integer("core", index, (0, self._elements.config.cores - 1))
+        try:
+            yield
+        finally:
+            self._memory.core = before
+
+    @contextmanager
     def layer(self, name: str, macs: int = 0) -> Iterator[None]:
         """Group the calls inside under a name. The layer ends when its last store retires."""
         if self._open:
@@ -238,7 +249,7 @@ class Assembler:
         image = Image(
             config=config,
             fingerprint=fingerprint(config),
-            code=link(config, self._tasks, regions),
+            **link(config, self._tasks, regions),
             constants=self._memory.constants(),
             constant_spans=self._memory.constant_spans(),
             regions=regions,
@@ -246,6 +257,7 @@ class Assembler:
             labels=tuple(self._labels),
             graph=self._graph,
             robust=self._robust,
+            mode=self._mode,
         )
         return Program(image)
 
@@ -265,22 +277,31 @@ class Assembler:
             operand = self._tile("operand", operand, Buffer.ACC, Buffer.RESIDUAL)
         parts = None if epilogue is None else epilogue_parts(epilogue, self._memory)
         sink = computes.sink(self._elements, view, op, operand, level, parts)
+        self._require_own(parts[1].values() if parts else [])
         _require_written(parts[1].values() if parts else [])
         return sink
 
     def _emit(self, tasks: Sequence[Task], result: View, *sources: View) -> None:
+        self._require_own([result, *sources])
         _require_written(sources)
         result.allocation.written = True
-        self._tasks += tasks
+        core = self._memory.core
+        self._tasks += [replace(task, core=core) for task in tasks] if core else tasks
+
+    def _require_own(self, views: Iterable[View]) -> None:
+        for view in views:
+            place, core = view.allocation, self._memory.core
+            if place.buffer is not None and place.core != core:
+                raise GemmateError(f"{view} lies in core {place.core}, and this is core {core}")
 
     def _mark(self, start: int) -> int:
-        """Mark the last store from task ``start`` on; return how many were marked."""
-        for index in reversed(range(start, len(self._tasks))):
-            task: Any = self._tasks[index]
-            if task.queue is Stage.STORE:
-                self._tasks[index] = replace(task, mark=True)
-                return 1
-        return 0
+        """Mark each core's last store from task ``start`` on; return 1 if there is any."""
+        tasks: list[Any] = self._tasks
+        stores = (at for at in range(start, len(tasks)) if tasks[at].queue is Stage.STORE)
+        last = {tasks[at].core: at for at in stores}
+        for at in last.values():
+            tasks[at] = replace(tasks[at], mark=True)
+        return min(len(last), 1)
 
 
 def add_input(assembler: Assembler, port: Port) -> Handle:
@@ -324,9 +345,11 @@ def describe_layer(assembler: Assembler, kind: str, plan: str, pruning: Pruning)
     assembler._open = replace(assembler._open, kind=kind, plan=plan, pruning=pruning)
 
 
-def attach_graph(assembler: Assembler, graph: Graph, *, robust: bool = False) -> None:
+def attach_graph(
+    assembler: Assembler, graph: Graph, *, robust: bool = False, mode: str | None = None
+) -> None:
     """Record the graph that the stream computes, so that it can be compiled again."""
-    assembler._graph, assembler._robust = graph, robust
+    assembler._graph, assembler._robust, assembler._mode = graph, robust, mode
 
 
 def _name(name: Any) -> str | None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import chain
 
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import MAX_INSTRUCTIONS, compute_limits
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import QUEUES, Stage
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
 from gemmate_hw.spec.isa import (
     OPCODES,
     Compute,
@@ -22,8 +23,9 @@ from gemmate_hw.spec.isa import (
 
 from .arguments import integer
 from .elements import Elements, elements_of
-from .hazards import Access, Dram, Space, Task, User, accesses, rivals, space_name
+from .hazards import Access, Dram, Space, Task, User, accesses, queue_number, rivals, space_name
 from .loops import footprint
+from .overwrites import overwrites
 from .program import Region
 
 
@@ -31,7 +33,12 @@ def check(config: Config, instructions: Sequence[Instruction], regions: Sequence
     """Refuse a stream that, under some timing, could differ from its sequential execution."""
     elements = elements_of(config)
     touched = [[] if isinstance(i, Wait) else accesses(elements, i) for i in instructions]
-    order = _Order(rivals(zip((i.queue for i in instructions), touched, strict=True)))
+    cores = 1 + integer(
+        "core", max((i.core for i in instructions), default=0), (0, config.cores - 1)
+    )
+    queues = [queue_number(i.core, i.queue) for i in instructions]
+    against = rivals(zip(queues, touched, strict=True))
+    order = _Order(elements.geometry, cores, against, overwrites(instructions))
     for position, instruction in enumerate(instructions):
         try:
             if instruction.queue not in OPCODES[instruction.opcode][0]:
@@ -44,7 +51,7 @@ def check(config: Config, instructions: Sequence[Instruction], regions: Sequence
                 check_compute(elements, instruction)
             elif instruction.mark and instruction.queue is not Stage.STORE:
                 raise GemmateError("only a store or a copy can be marked")
-            order.run(position, instruction.queue, touched[position])
+            order.run(position, queues[position], touched[position])
         except GemmateError as error:
             name = instruction.opcode.name.lower()
             raise GemmateError(f"instruction {position} ({name}): {error}") from None
@@ -95,31 +102,51 @@ def check_compute(elements: Elements, task: Compute) -> None:
 class _Order:
     """Vector clocks: how many tasks of each queue are known to have retired."""
 
-    def __init__(self, against: dict[User, list[User]]) -> None:
-        self._against = against
-        self._clocks = {queue: [0] * len(QUEUES) for queue in QUEUES}
-        self._history = {queue: [(0,) * len(QUEUES)] for queue in QUEUES}
+    def __init__(
+        self,
+        geometry: Geometry,
+        cores: int,
+        against: dict[User, list[User]],
+        overwritten: dict[int, list[int]],
+    ) -> None:
+        self._geometry, self._cores = geometry, cores
+        self._against, self._overwritten = against, overwritten
+        queues = range(cores * len(QUEUES))
+        self._clocks = [[0] * len(queues) for _ in queues]
+        self._history = [[(0,) * len(queues)] for _ in queues]
         """Each queue's clock after each number of its tasks."""
+        awaited = chain.from_iterable(overwritten.values())
+        self._places = dict.fromkeys(awaited, (0, 0))
+        """Of each store that is overwritten: its queue, and its count there."""
         self._windows: dict[tuple[User, User], _Window] = defaultdict(_Window)
 
     def wait(self, token: Wait) -> None:
-        if token.core or token.other is token.queue or token.other not in QUEUES:
-            raise GemmateError("it must wait for another queue of core 0")
-        history = self._history[token.other]
+        core = self._geometry.peer_core(token.core, token.peer)
+        if token.peer >= self._geometry.config.cores or core >= self._cores:
+            raise GemmateError(f"it waits for peer {token.peer}, which is no core of this job")
+        if token.other not in QUEUES or (token.other is token.queue and not token.peer):
+            raise GemmateError("it must wait for another queue")
+        history = self._history[queue_number(core, token.other)]
         if not 0 <= token.count < len(history):
             raise GemmateError(
                 f"it waits for {token.count} instructions of the {token.other.name.lower()} "
                 f"queue, but {len(history) - 1} come before it"
             )
-        clock = self._clocks[token.queue]
+        clock = self._clocks[queue_number(token.core, token.queue)]
         clock[:] = map(max, clock, history[token.count])
 
-    def run(self, position: int, queue: Stage, touched: list[Access]) -> None:
+    def run(self, position: int, queue: int, touched: list[Access]) -> None:
         clock = self._clocks[queue]
         clock[queue] += 1
         if clock[queue] > MAX_INSTRUCTIONS:
             raise GemmateError(f"a queue takes at most {MAX_INSTRUCTIONS} instructions")
         self._history[queue].append(tuple(clock))
+        if position in self._places:
+            self._places[position] = queue, clock[queue]
+        for earlier in self._overwritten.get(position, ()):
+            its_queue, count = self._places[earlier]
+            if clock[its_queue] < count:
+                raise GemmateError(f"it stores over instruction {earlier}: no token orders them")
         for space, writes, start, stop in touched:
             user = space, queue, writes
             for rival in self._against[user]:

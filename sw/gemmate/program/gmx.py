@@ -26,13 +26,15 @@ from .archive import read_members, to_json, write_members
 from .arguments import choice, integer, shape_of, text
 from .checker import check
 from .labels import labels_from_json, labels_to_json
+from .marks import marking_cores
 from .memory import check_ports
-from .program import MAX_REGION_BYTES, SCRATCH_REGION, Image, Layer, Program, Pruning, Region
+from .program import MAX_REGION_BYTES, MODES, SCRATCH_REGION, Image, Layer, Program, Pruning, Region
 from .symbolic import task_from_dict, task_to_dict
 from .tokens import link
+from .turns import Turns
 
-Recompile: TypeAlias = Callable[[Graph, Config, bool], Program]
-"""The last argument is the image's ``robust``."""
+Recompile: TypeAlias = Callable[[Graph, Config, bool, str | None], Program]
+"""The last arguments are the image's ``robust`` and ``mode``."""
 
 _MANIFEST = "program.json"
 _CODE = "code.bin"
@@ -49,12 +51,14 @@ def write(image: Image, path: str | os.PathLike[str]) -> None:
     manifest = {
         "config": config_to_dict(image.config),
         "fingerprint": image.fingerprint,
+        "turns": image.turns,
         "scratch_bytes": image.regions[SCRATCH_REGION].size_bytes,
         "ports": [[r.kind, port_to_dict(r.port)] for r in image.regions if r.port],
         "constant_spans": image.constant_spans,
         "layers": [asdict(layer) for layer in image.layers],
         "labels": labels_to_json(image.labels),
         "robust": image.robust,
+        "mode": image.mode,
     }
     members = {_MANIFEST: to_json(manifest), _CODE: image.code, _CONSTANTS: image.constants}
     if image.graph is None:
@@ -85,7 +89,7 @@ def read(path: str | os.PathLike[str], recompile: Recompile) -> Program:
     if image.graph is None or image.fingerprint == fingerprint(image.config):
         return Program(image)
     try:
-        return recompile(image.graph, image.config, image.robust)
+        return recompile(image.graph, image.config, image.robust, image.mode)
     except GemmateError as error:
         raise GemmateError(f"{name}: compiling it again for this release: {error}") from None
 
@@ -104,12 +108,14 @@ def _image(members: dict[str, bytes]) -> Image:
         config=config,
         fingerprint=integer("fingerprint", manifest["fingerprint"]),
         code=members[_CODE],
+        turns=_turns(manifest.get("turns", ()), config, len(members[_CODE])),
         constants=constants,
         constant_spans=_spans(manifest["constant_spans"], len(constants)),
         regions=(Region("constants", len(constants)), Region("scratch", scratch_bytes), *ports),
         layers=tuple(map(_layer, manifest["layers"])),
         labels=labels_from_json(manifest.get("labels", ())),
         robust=bool(manifest.get("robust")),
+        mode=manifest.get("mode") and choice("mode", manifest["mode"], {x: x for x in MODES}),
         graph=_graph(members) if _GRAPH in members else None,
     )
     if image.fingerprint == fingerprint(config):
@@ -118,8 +124,9 @@ def _image(members: dict[str, bytes]) -> Image:
     elif image.graph is None:
         tasks = [task_from_dict(values) for values in json.loads(members[_STREAM])]
         encoding_of(config).encode(tasks)  # Refuses malformed values before anything uses them.
-        code = link(config, tasks, image.regions)
-        image = replace(image, code=code, fingerprint=fingerprint(config))
+        image = replace(
+            image, **link(config, tasks, image.regions), fingerprint=fingerprint(config)
+        )
     else:
         return image
     _check_layers(image)
@@ -139,6 +146,16 @@ def _spans(spans: Any, size_bytes: int) -> tuple[tuple[int, int], ...]:
         end = integer("a constant's offset", start, (end, size_bytes))
         end += integer("a constant's size", size, (1, size_bytes - start))
     return tuple((start, size) for start, size in spans)
+
+
+def _turns(rows: Any, config: Config, code_bytes: int) -> Turns:
+    turns = tuple(
+        (integer("a turn's core", core, (0, config.cores - 1)), integer("its size", size, _COUNT))
+        for core, size in rows
+    )
+    if turns and (sum(size for _, size in turns) != code_bytes or not all(n for _, n in turns)):
+        raise GemmateError("corrupt: its cores' turns do not match its code")
+    return turns
 
 
 def _layer(values: dict[str, Any]) -> Layer:
@@ -162,7 +179,7 @@ def _check_layers(image: Image) -> None:
         if layer.marks != min(sum(marked[layer.start : layer.stop]), 1):
             raise GemmateError(f"corrupt: layer {layer.name!r:.80} has the wrong number of marks")
         end = layer.stop
-    if sum(marked) != sum(layer.marks for layer in image.layers):
+    if sum(marked) != sum(len(set(cores)) for cores in marking_cores(image)):
         raise GemmateError("corrupt: its marks do not match its code")
 
 

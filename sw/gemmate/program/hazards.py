@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gemmate_hw.spec.geometry import SCALE_RECORD, Buffer, Stage
+from gemmate_hw.spec.geometry import QUEUES, SCALE_RECORD, Buffer, Stage
 from gemmate_hw.spec.isa import Compute, Opcode, Pattern, Source, Target, Transfer
 
 from .elements import Elements, pitch_bytes
@@ -43,21 +43,36 @@ def space_name(space: Space) -> str:
     return f"the {space.name.lower()} buffer"
 
 
-User: TypeAlias = tuple[Space, Stage, bool]
-"""A queue that writes, or else reads, a space."""
+def queue_number(core: int, stage: Stage) -> int:
+    """Among the queues of all cores. ``divmod`` by ``len(QUEUES)`` is the inverse."""
+    return core * len(QUEUES) + stage
 
 
-def rivals(uses: Iterable[tuple[Stage, list[Access]]]) -> dict[User, list[User]]:
-    """For each user in a stream, those in other queues whose accesses can race with its own."""
+User: TypeAlias = tuple[Space, int, bool]
+"""A numbered queue that writes, or else reads, a space."""
+
+
+def rivals(uses: Iterable[tuple[int, list[Access]]]) -> dict[User, list[User]]:
+    """For each user in a stream, those in other queues whose accesses can race with its own.
+
+    The stores of two cores are left to ``overwrites``.
+    """
     users: dict[Space, set[User]] = defaultdict(set)
     for queue, touched in uses:
         for access in touched:
             users[access.space].add((access.space, queue, access.writes))
     return {
-        user: [other for other in sorted(group) if other[1] != user[1] and (other[2] or user[2])]
+        user: [other for other in sorted(group) if _can_race(user, other)]
         for group in users.values()
         for user in group
     }
+
+
+def _can_race(user: User, other: User) -> bool:
+    (space, queue, writes), (_, other_queue, other_writes) = user, other
+    if queue // len(QUEUES) != other_queue // len(QUEUES):  # Each core has its own buffers.
+        return isinstance(space, Dram) and writes != other_writes
+    return queue != other_queue and (writes or other_writes)
 
 
 def _runs(space: Space, writes: bool, pattern: Pattern, task: Transfer) -> Access:

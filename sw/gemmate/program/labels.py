@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gemmate_hw.spec.geometry import Buffer
+from gemmate_hw.spec.geometry import MAX_CORES, Buffer
 from gemmate_hw.spec.isa import REGIONS
 
 from .arguments import choice, integer, integers, text
@@ -29,6 +29,8 @@ class Label:
     stop: int
     strides: tuple[int, ...]
     since: int
+    core: int = 0
+    """Whose buffer it lies in."""
 
     @staticmethod
     def of(view: View, since: int) -> Label:
@@ -36,7 +38,7 @@ class Label:
         place = view.allocation
         name = place.kind.replace(" ", "_") if place.name is None else place.name
         space = Dram(place.region) if place.buffer is None else place.buffer
-        return Label(name, space, place.start, place.stop, view.strides, since)
+        return Label(name, space, place.start, place.stop, view.strides, since, place.core)
 
     def index(self, address: int) -> list[int]:
         """Of the item that holds a byte. In a weight tile, axis 0 counts groups of lanes."""
@@ -52,15 +54,15 @@ class Labels:
 
     def __init__(self, labels: Sequence[Label]) -> None:
         totals, seen = Counter(label.name for label in labels), Counter[str]()
-        self._spaces: dict[Space, list[Label]] = defaultdict(list)
+        self._spaces: dict[tuple[Space, int], list[Label]] = defaultdict(list)
         for label in labels:
             name = f"{label.name}.{seen[label.name]}" if totals[label.name] > 1 else label.name
             seen[label.name] += 1
-            self._spaces[label.space].append(replace(label, name=name))
+            self._spaces[label.space, label.core].append(replace(label, name=name))
 
-    def at(self, space: Space, address: int, task: int) -> Label | None:
-        """The array that held a byte when a task ran."""
-        labels = self._spaces[space]
+    def at(self, space: Space, address: int, task: int, core: int = 0) -> Label | None:
+        """The array that held a byte when a task of that core ran."""
+        labels = self._spaces[space, 0 if isinstance(space, Dram) else core]
         for index in reversed(range(bisect_right(labels, task, key=lambda label: label.since))):
             if labels[index].start <= address < labels[index].stop:
                 return labels[index]
@@ -68,14 +70,25 @@ class Labels:
 
 
 def labels_to_json(labels: Iterable[Label]) -> list[list[Any]]:
-    """A buffer goes by name, and a region by number."""
-    return [[x.name, _space_to_json(x.space), x.start, x.stop, x.strides, x.since] for x in labels]
+    """A buffer goes by name, and a region by number. Core 0 is left out."""
+    return [
+        [
+            x.name,
+            _space_to_json(x.space),
+            x.start,
+            x.stop,
+            x.strides,
+            x.since,
+            *filter(None, [x.core]),
+        ]
+        for x in labels
+    ]
 
 
 def labels_from_json(rows: Any) -> tuple[Label, ...]:
     """The inverse of :func:`labels_to_json`."""
     labels, sizes = [], (0, 1 << 63)
-    for name, space, start, stop, strides, since in rows:
+    for name, space, start, stop, strides, since, *core in rows:
         steps = integers("a label's strides", strides)
         labels.append(
             Label(
@@ -85,6 +98,7 @@ def labels_from_json(rows: Any) -> tuple[Label, ...]:
                 integer("a label's stop", stop, sizes),
                 tuple(integer("a label's stride", step, (1, sizes[1])) for step in steps),
                 integer("a label's first task", since, sizes),
+                *(integer("a label's core", each, (0, MAX_CORES - 1)) for each in core),
             )
         )
     return tuple(labels)

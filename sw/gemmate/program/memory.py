@@ -41,13 +41,16 @@ class Memory:
         self._scratch = Pool("the scratch region", MAX_REGION_BYTES, LINE_BYTES)
         geometry = elements.geometry
         aligns = geometry.word_bytes | {Buffer.TABLE: geometry.table_bytes}
+        self.core = 0
+        """Whose buffers new tiles lie in."""
         self._rings = {
-            buffer: Ring(
+            (core, buffer): Ring(
                 f"{'each lane of ' * (buffer is Buffer.WEIGHT)}the {buffer.name.lower()} buffer",
                 elements.capacity_bytes(buffer),
                 aligns[buffer],
             )
             for buffer in Buffer
+            for core in range(elements.config.cores)
         }
 
     def port(self, kind: Literal["input", "output"], port: Port) -> View:
@@ -114,11 +117,17 @@ class Memory:
         if lanes:
             stored[0] = -(-shape[0] // lanes)
         size_bytes = math.prod(stored) * pitch
-        start, stop = (
-            self._rings[buffer].take(size_bytes) if start is None else (start, start + size_bytes)
-        )
+        ring = self._rings[self.core, buffer]
+        start, stop = ring.take(size_bytes) if start is None else (start, start + size_bytes)
         place = Allocation(
-            owner=self, name=name, kind=kind, start=start, stop=stop, buffer=buffer, lanes=lanes
+            owner=self,
+            name=name,
+            kind=kind,
+            start=start,
+            stop=stop,
+            buffer=buffer,
+            core=self.core,
+            lanes=lanes,
         )
         return View(place, dtype, start, shape, dense_strides(tuple(stored), pitch))
 
@@ -126,7 +135,7 @@ class Memory:
         place = view.allocation
         if place.buffer is None and place.region != SCRATCH_REGION:
             raise GemmateError(f"{view} cannot be freed; only tiles and scratch can")
-        pool = self._scratch if place.buffer is None else self._rings[place.buffer]
+        pool = self._scratch if place.buffer is None else self._rings[place.core, place.buffer]
         pool.release(place.start, place.stop)
         place.freed = True
 

@@ -16,6 +16,9 @@ from gemmate.graph.host import Interface
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.isa import REGIONS, Instruction, Wait
+from gemmate_hw.spec.job import JobAddresses, job_addresses
+
+from .turns import Turns, split_turns, streams_of
 
 if TYPE_CHECKING:
     from gemmate.graph.model import Graph
@@ -31,6 +34,8 @@ MAX_REGION_BYTES = 1 << 31
 MAX_PORTS = REGIONS - FIRST_PORT_REGION
 MAX_PORTS_BYTES = 1 << 32
 """Of all inputs and outputs together."""
+MODES = TOGETHER, APART = "together", "apart"
+"""How a model's work is shared among cores."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Layer:
     macs: int
     plan: str
     marks: int
-    """1 if the layer's last store is marked; 0 if it has no store."""
+    """1 if the layer's last store on each core is marked; 0 if it has no store."""
     start: int
     stop: int
     pruning: Pruning = Pruning()
@@ -98,6 +103,8 @@ class Image:
     config: Config
     fingerprint: int
     code: bytes
+    """All the cores' instructions, in an order in which they could run one after another."""
+    turns: Turns = ()
     constants: bytes
     constant_spans: tuple[tuple[int, int], ...]
     """The offset and size of each array in ``constants``."""
@@ -109,10 +116,28 @@ class Image:
     """The arrays, in the order in which they were allocated."""
     robust: bool = False
     """It was planned for a memory that the host contends for."""
+    mode: str | None = None
+    """One of ``MODES``, if it was compiled for a config with several cores."""
 
     @cached_property
     def instructions(self) -> list[Instruction]:
-        return encoding_of(self.config).decode(self.code)
+        decode = encoding_of(self.config).decode
+        return [x for core, part in split_turns(self.code, self.turns) for x in decode(part, core)]
+
+    @cached_property
+    def streams(self) -> list[bytes]:
+        """What each core fetches."""
+        return streams_of(self.code, self.turns)
+
+    @property
+    def cores(self) -> int:
+        """How many the job takes."""
+        return len(self.streams)
+
+    def addresses(self, base: int = 0) -> JobAddresses:
+        """Where a runtime puts the job."""
+        sizes = [len(stream) for stream in self.streams]
+        return job_addresses(base, sizes, (region.size_bytes for region in self.regions))
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -137,6 +162,11 @@ class Program:
     def config(self) -> Config:
         """The accelerator that it was built for."""
         return self._image.config
+
+    @property
+    def cores(self) -> int:
+        """How many of that accelerator's cores it takes."""
+        return self._image.cores
 
     @property
     def inputs(self) -> Mapping[str, Port]:

@@ -1,57 +1,68 @@
-"""Deriving the tokens that make four queues behave like one."""
+"""Deriving the tokens that make the cores' queues behave like one."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.encoding import encoding_of
-from gemmate_hw.spec.geometry import QUEUES, Stage
+from gemmate_hw.spec.geometry import QUEUES
 from gemmate_hw.spec.isa import Instruction, Wait
 
 from .checker import check
 from .elements import elements_of
-from .hazards import Task, User, accesses, rivals
+from .hazards import Task, User, accesses, queue_number, rivals
+from .overwrites import overwrites
 from .program import Region
+from .turns import encode_turns
 
 
-def link(config: Config, tasks: Sequence[Task], regions: Sequence[Region]) -> bytes:
-    """The checked code of some tasks and their tokens."""
+def link(config: Config, tasks: Sequence[Task], regions: Sequence[Region]) -> dict[str, Any]:
+    """The checked code of some tasks and their tokens, as the fields of an ``Image``."""
     instructions = with_tokens(config, tasks)
     check(config, instructions, regions)
-    return encoding_of(config).encode(instructions)
+    return encode_turns(config, instructions)
 
 
 def with_tokens(config: Config, tasks: Sequence[Task]) -> list[Instruction]:
     """``tasks``, with a token wherever one is needed and no earlier one implies it."""
-    elements = elements_of(config)
-    uses = [(task.queue, accesses(elements, task)) for task in tasks]
-    against = rivals(uses)
+    elements, queues = elements_of(config), config.cores * len(QUEUES)
+    uses = [(queue_number(task.core, task.queue), accesses(elements, task)) for task in tasks]
+    against, overwritten = rivals(uses), overwrites(tasks)
     unseen: dict[tuple[User, User], _Latest] = defaultdict(_Latest)
-    known = {queue: (0,) * len(QUEUES) for queue in QUEUES}
+    known = [(0,) * queues] * queues
     clocks: list[tuple[int, ...]] = []
     """For each task, how many tasks of each queue have surely retired once it has."""
     stream: list[Instruction] = []
     for position, (queue, touched) in enumerate(uses):
-        needed: dict[int, Stage] = {}
+        needed = set(overwritten.get(position, ()))
         for space, writes, start, stop in touched:
             user = space, queue, writes
             for rival in against[user]:
                 if (earlier := unseen[rival, user].take(start, stop)) is not None:
-                    needed[earlier] = rival[1]
+                    needed.add(earlier)
                 unseen[user, rival].put(start, stop, position)
-        clock = known[queue]
+        clock, task = known[queue], tasks[position]
         # Latest first, since waiting for a task may imply earlier ones but never later ones.
         for earlier in sorted(needed, reverse=True):
-            other = needed[earlier]
+            other, awaited = uses[earlier][0], tasks[earlier]
             if (count := clocks[earlier][other]) > clock[other]:
-                stream.append(Wait(queue=queue, other=other, count=count))
+                peer = (awaited.core - task.core) % config.cores
+                stream.append(
+                    Wait(
+                        queue=task.queue,
+                        other=awaited.queue,
+                        count=count,
+                        peer=peer,
+                        core=task.core,
+                    )
+                )
                 clock = tuple(map(max, clock, clocks[earlier]))
         known[queue] = (*clock[:queue], clock[queue] + 1, *clock[queue + 1 :])
         clocks.append(known[queue])
-        stream.append(tasks[position])
+        stream.append(task)
     return stream
 
 

@@ -28,6 +28,8 @@ class Allocation:
     stop: int
     buffer: Buffer | None = None
     region: int = 0
+    core: int = 0
+    """Whose buffer."""
     writable: bool = True
     lanes: int = 0
     """Of a weight tile: how many of its rows lie side by side, one in each lane."""

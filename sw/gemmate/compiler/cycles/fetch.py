@@ -32,6 +32,8 @@ class Fetch:
         self.requests: Requests = deque()
         self.read_bytes = 0
         self.done_from = 0
+        self.loaded = Log(events)
+        """The cycle in which it can ask for the code."""
         self._port = port
         self._bus_bytes, self._burst_bytes = geometry.bus_bytes, geometry.burst_bytes
         self._slots = timing.fetch_bursts(geometry)
@@ -53,13 +55,19 @@ class Fetch:
         code_address: int,
         stream: Sequence[tuple[Stage, int]],
         queues: Mapping[Stage, InstructionQueue],
+        leader: Fetch | None = None,
     ) -> Process:
         """``stream`` has the queue and the words of each instruction."""
         self._cycle = timing.START_CYCLES
+        if leader:
+            if not leader.loaded.cycles:
+                yield leader.loaded, 1
+            self._cycle += leader.loaded.cycles[0] + timing.JOIN_CYCLES
         for words, line in self._lines(descriptor_address, DESCRIPTOR_BYTES):
             yield from self._await(line)
             self._cycle += words
         self._cycle += timing.DESCRIPTOR_CYCLES
+        self.loaded.add(self._cycle)
         if not stream:
             self.done_from = self._cycle
             return

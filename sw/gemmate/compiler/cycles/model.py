@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from gemmate.program.marks import joint_marks, marking_cores
 from gemmate.program.program import Image, Program, image_of
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.geometry import PORT_STAGES, Buffer, Geometry, Stage
-from gemmate_hw.spec.memory import resolve_memory
+from gemmate_hw.spec.memory import Memory, resolve_memory
 from gemmate_hw.spec.traffic import Traffic
 
 from .bursts import Cutter
@@ -21,10 +22,11 @@ from .host import Host
 from .layers import layer_cycles
 from .load import Load
 from .mover import Mover
+from .queues import Unit
 from .reads import ReadPort
 from .rivals import Rival
 from .store import Store
-from .stream import Stream
+from .stream import Streams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,21 +57,23 @@ def predict(
     ``beside`` is what the host writes meanwhile, and ``qos`` is every port's.
     """
     image = image_of(program)
-    core = _Core(image, config or program.config)
-    cycles = core.run(beside, qos)
+    accelerator = _Accelerator(image, config or program.config)
+    cycles, cores = accelerator.run(beside, qos), accelerator.cores
 
-    moved = {stage: iter(mover.bus_bytes) for stage, mover in core.movers.items()}
-    traffic = [(t.queue, next(moved[t.queue])) if t.queue in moved else None for t in image.tasks]
+    moved = [{stage: iter(x.bus_bytes) for stage, x in core.movers.items()} for core in cores]
+    traffic = [
+        None if x.queue is Stage.COMPUTE else (x.queue, next(moved[x.core][x.queue]))
+        for x in image.tasks
+    ]
+    marks = joint_marks(marking_cores(image), [core.store.mark_cycles for core in cores])
     layers = []
-    for layer, spent in zip(
-        image.layers, layer_cycles(image.layers, core.store.mark_cycles), strict=True
-    ):
+    for layer, spent in zip(image.layers, layer_cycles(image.layers, marks), strict=True):
         read, written = _totals(traffic[layer.start : layer.stop])
         layers.append(
             LayerPrediction(name=layer.name, cycles=spent, read_bytes=read, write_bytes=written)
         )
     read, written = _totals(traffic)
-    read += core.fetch.read_bytes
+    read += sum(core.fetch.read_bytes for core in cores)
     return Prediction(cycles=cycles, read_bytes=read, write_bytes=written, layers=tuple(layers))
 
 
@@ -81,20 +85,51 @@ def _totals(traffic: Iterable[tuple[Stage, int] | None]) -> tuple[int, int]:
     return totals[0], totals[1]
 
 
-class _Core:
-    """The stages, wired as in the hardware, with one job to run."""
+class _Accelerator:
+    """The cores and their ports, wired as in the hardware, with one job to run."""
 
     def __init__(self, image: Image, config: Config) -> None:
         geometry, memory, events = Geometry(config), resolve_memory(config.memory), Events()
-        self._events, self._memory, self._stream = events, memory, Stream(events, image, config)
-        cutter = Cutter(geometry, self._stream.region_addresses)
+        self._events, self._memory, self._streams = events, memory, Streams(events, image, config)
+        cutter = Cutter(geometry, self._streams.addresses.regions)
+        ports = [ReadPort(events, memory) for _ in geometry.port_stages]
+        self.cores = [
+            _Core(events, geometry, cutter, memory, [ports[at] for at in own])
+            for own in geometry.core_ports[: image.cores]
+        ]
+        self._directions: list[Direction] = []
+        for index, port in enumerate(ports):
+            self._directions += [port] if port.clients else []
+            for number, core in enumerate(self.cores):
+                if geometry.port_of(Stage.STORE, number) == index:
+                    self._directions.append(core.store)
+        movers = [mover for core in self.cores for mover in core.movers.values()]
+        self._cruise = Cruise(events, movers, ports, self.cores[0].store)
+        self._streams.start([x.fetch for x in self.cores], [x.units for x in self.cores])
+
+    def run(self, traffic: Traffic | None, qos: int) -> int:
+        """The job's cycles."""
+        host = Host(traffic, self._memory, yields=qos > 0) if traffic else None
+        skip = self._cruise if len(self.cores) == 1 else int
+        serve(self._events, self._memory, self._directions, skip, host)
+        return self._streams.cycles
+
+
+class _Core:
+    """The stages, as clients of the core's ports."""
+
+    def __init__(
+        self,
+        events: Events,
+        geometry: Geometry,
+        cutter: Cutter,
+        memory: Memory,
+        ports: Sequence[ReadPort],
+    ) -> None:
         rivals = {Buffer.INPUT: Rival(), Buffer.ACC: Rival()}
         self.store = Store(events, geometry, cutter, memory, rivals[Buffer.INPUT])
         self.movers: dict[Stage, Mover] = {Stage.STORE: self.store}
-
-        self._directions: list[Direction] = []
-        ports = {stages: ReadPort(events, memory) for stages in PORT_STAGES[config.memory_ports]}
-        for stages, port in ports.items():
+        for stages, port in zip(PORT_STAGES[len(ports)], ports, strict=True):
             for stage in stages:
                 if stage is Stage.FETCH:
                     self.fetch = Fetch(events, geometry, port)
@@ -102,17 +137,5 @@ class _Core:
                 elif stage is not Stage.STORE:
                     self.movers[stage] = load = Load(events, geometry, cutter, port, rivals)
                     port.clients.append(load)
-            if port.clients:
-                self._directions.append(port)
-            if Stage.STORE in stages:
-                self._directions.append(self.store)
-        self._cruise = Cruise(events, list(self.movers.values()), list(ports.values()), self.store)
-
-        sequencer = Sequencer(events, geometry, rivals[Buffer.ACC])
-        self._stream.start(self.fetch, {**self.movers, Stage.COMPUTE: sequencer})
-
-    def run(self, traffic: Traffic | None, qos: int) -> int:
-        """The job's cycles."""
-        host = Host(traffic, self._memory, yields=qos > 0) if traffic else None
-        serve(self._events, self._memory, self._directions, self._cruise, host)
-        return self._stream.cycles
+        self.units: dict[Stage, Unit] = {**self.movers}
+        self.units[Stage.COMPUTE] = Sequencer(events, geometry, rivals[Buffer.ACC])

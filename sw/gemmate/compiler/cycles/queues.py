@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from gemmate_hw.spec.encoding import QUEUE_WORDS
 from gemmate_hw.spec.geometry import Stage
 from gemmate_hw.spec.isa import Instruction, Wait
-from gemmate_hw.spec.timing import queue_cycles
+from gemmate_hw.spec.timing import PEER_CYCLES, queue_cycles
 
 from .events import Events, Log, Process
 
@@ -37,11 +37,12 @@ class InstructionQueue:
         self._instructions.append(instruction)
         self.word_counts.append(words + (self.word_counts[-1] if self.word_counts else 0))
 
-    def run(self, unit: Unit, units: Mapping[Stage, Unit]) -> Process:
+    def run(self, unit: Unit, peers: Sequence[Mapping[Stage, Unit]]) -> Process:
+        """``peers`` has the stages of each core that a token can name."""
         entered: Sequence[int] = self.entered.cycles
         latency_cycles = queue_cycles(QUEUE_WORDS)
-        tokens: dict[Stage, tuple[Unit, int, int]] = {}
-        """For each queue that a token awaits: its unit, the count, and when the token was taken."""
+        tokens: dict[Stage | None, tuple[Unit, Wait, int]] = {}
+        """For each of its core's queues, and for any other's: what awaits it, and since when."""
         cycle = words = issued = 0
         for index, instruction in enumerate(self._instructions):
             if len(entered) <= index:
@@ -49,9 +50,10 @@ class InstructionQueue:
             cycle += self.word_counts[index] - words
             cycle, words = max(cycle, entered[index] + latency_cycles), self.word_counts[index]
             if isinstance(instruction, Wait):
-                if instruction.other in tokens:
-                    cycle = max(cycle, (yield from _met(*tokens[instruction.other])))
-                tokens[instruction.other] = units[instruction.other], instruction.count, cycle
+                slot = None if instruction.peer else instruction.other
+                if slot in tokens:
+                    cycle = max(cycle, (yield from _met(*tokens[slot])))
+                tokens[slot] = peers[instruction.peer][instruction.other], instruction, cycle
                 self.left.add(cycle)
                 continue
             self.left.add(cycle)
@@ -64,8 +66,12 @@ class InstructionQueue:
             issued += 1
 
 
-def _met(other: Unit, count: int, taken: int) -> Generator[tuple[Log, int], None, int]:
+def _met(other: Unit, token: Wait, taken: int) -> Generator[tuple[Log, int], None, int]:
     """The first cycle in which a token no longer holds its queue."""
+    if not (count := token.count):
+        return taken + 2
     if len(other.retired.cycles) < count:
         yield other.retired, count
-    return max(taken + 1, other.retired.cycles[count - 1] if count else 0) + 1
+    if token.peer:
+        return max(taken + 2, other.retired.cycles[count - 1] + PEER_CYCLES) + 1
+    return max(taken + 1, other.retired.cycles[count - 1]) + 1

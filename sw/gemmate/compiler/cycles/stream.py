@@ -1,45 +1,54 @@
-"""A job's instructions, on their way from fetch through the queues to the stages."""
+"""A job's instructions, on their way from each core's fetch through its queues to its stages."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gemmate.program.program import Image
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
-from gemmate_hw.spec.geometry import QUEUES, Stage
-from gemmate_hw.spec.job import job_addresses
-from gemmate_hw.spec.timing import FINISH_CYCLES
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
+from gemmate_hw.spec.timing import FINISH_CYCLES, FOLLOWER_CYCLES
 
 from .events import Events
 from .fetch import Fetch
 from .queues import InstructionQueue, Unit
 
 
-class Stream:
-    """A job, at the addresses that a runtime gives it."""
+class Streams:
+    """A job, at the addresses that a runtime gives it. Each list has an item for each core."""
 
     def __init__(self, events: Events, image: Image, config: Config) -> None:
-        self._events, formats = events, encoding_of(config).formats
-        sizes = [region.size_bytes for region in image.regions]
-        addresses = job_addresses(0, len(image.code), sizes)
-        self._descriptor_address, self._code_address, *self.region_addresses, _ = addresses
-        self.queues = {stage: InstructionQueue(events) for stage in QUEUES}
-        self._order = []
+        self._events, self._geometry, formats = (
+            events,
+            Geometry(config),
+            encoding_of(config).formats,
+        )
+        self.addresses = image.addresses()
+        self.queues = [{x: InstructionQueue(events) for x in QUEUES} for _ in image.streams]
+        self._orders: list[list[tuple[Stage, int]]] = [[] for _ in image.streams]
         for instruction in image.instructions:
             words = formats[type(instruction)].words
-            self.queues[instruction.queue].add(instruction, words)
-            self._order.append((instruction.queue, words))
+            self.queues[instruction.core][instruction.queue].add(instruction, words)
+            self._orders[instruction.core].append((instruction.queue, words))
 
-    def start(self, fetch: Fetch, units: Mapping[Stage, Unit]) -> None:
-        self._fetch, self._units = fetch, units
-        self._events.awake += [
-            *(queue.run(units[stage], units) for stage, queue in self.queues.items()),
-            fetch.run(self._descriptor_address, self._code_address, self._order, self.queues),
-        ]
+    def start(self, fetches: Sequence[Fetch], units: Sequence[Mapping[Stage, Unit]]) -> None:
+        self._fetches, self._units = fetches, units
+        present, descriptor = dict(enumerate(units)), self.addresses.descriptor
+        for core, (fetch, queues) in enumerate(zip(fetches, self.queues, strict=True)):
+            named = (self._geometry.peer_core(core, n) for n in range(self._geometry.config.cores))
+            peers = [present.get(other, {}) for other in named]
+            code, leader = self.addresses.streams[core], fetches[0] if core else None
+            self._events.awake += [
+                *(queue.run(units[core][stage], peers) for stage, queue in queues.items()),
+                fetch.run(descriptor, code, self._orders[core], queues, leader),
+            ]
 
     @property
     def cycles(self) -> int:
         """The job's, once no event is left."""
-        retired = (cycle for unit in self._units.values() for cycle in unit.retired.cycles[-1:])
-        return max([self._fetch.done_from, *retired]) + FINISH_CYCLES
+        ends = []
+        for core, (fetch, units) in enumerate(zip(self._fetches, self._units, strict=True)):
+            retired = (cycle for unit in units.values() for cycle in unit.retired.cycles[-1:])
+            ends.append(max([fetch.done_from, *retired]) + FOLLOWER_CYCLES * bool(core))
+        return max(ends) + FINISH_CYCLES

@@ -128,7 +128,7 @@ def round_trip(config: Config, buffer: Buffer, flip: bool) -> tuple[Program, dic
     regions = (*image.regions, contents)
     code = link(config, [load, *image.tasks], regions)
     layers = tuple(replace(x, start=x.start + 1, stop=x.stop + 1) for x in image.layers)
-    return Program(replace(image, regions=regions, code=code, layers=layers)), inputs
+    return Program(replace(image, **code, regions=regions, layers=layers)), inputs
 
 
 def _noise(elements: Elements, buffer: Buffer) -> Array:
@@ -279,4 +279,4 @@ def _job(config: Config, tasks: list[Transfer], constants: Array) -> Program:
     asm = Assembler(config)
     asm.constant(constants)
     image = image_of(asm.build())
-    return Program(replace(image, code=link(config, tasks, image.regions)))
+    return Program(replace(image, **link(config, tasks, image.regions)))

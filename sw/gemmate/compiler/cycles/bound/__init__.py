@@ -21,7 +21,7 @@ from ..compute import Sequencer
 from ..events import Events
 from ..queues import Unit
 from ..rivals import Rival
-from ..stream import Stream
+from ..stream import Streams
 from .burden import Burden, Burdens, totals
 from .fetching import FetchPort
 from .movers import Mover
@@ -32,19 +32,19 @@ def worst_case_cycles(program: Program, config: Config | None = None) -> int:
     """On a device of ``config`` and its memory, if all its ports have the same AxQOS."""
     image, config = image_of(program), config or program.config
     geometry, events = Geometry(config), Events()
-    stream, overlaps = Stream(events, image, config), Overlaps(image.instructions, config)
-    cutter = Cutter(geometry, stream.region_addresses)
+    stream, overlaps = Streams(events, image, config), Overlaps(image.instructions, config)
+    cutter = Cutter(geometry, stream.addresses.regions)
     burdens = Burdens(geometry, resolve_memory(config.memory), cutter)
 
     units: dict[Stage, Unit] = {Stage.COMPUTE: Sequencer(events, geometry, Rival())}
     movers = {
-        stage: Mover(events, stage, stream.queues[stage], burdens, overlaps, units)
+        stage: Mover(events, stage, stream.queues[0][stage], burdens, overlaps, units)
         for stage in QUEUES
         if stage not in units
     }
     units |= movers
     port = FetchPort(events, burdens, list(movers.values()))
-    stream.start(port.fetch, units)
+    stream.start([port.fetch], [units])
     events.run_processes()
     rival_writes = _rival_writes(geometry, overlaps, movers[Stage.STORE].burdens)
     return stream.cycles + math.ceil(port.charge_cycles + rival_writes)

@@ -12,7 +12,9 @@ import pytest
 from configs import TINY
 from gemmate import GemmateError
 from gemmate.flows.export import export
+from gemmate.flows.packages import vivado_script
 from gemmate.tools.programs import VERILATOR, YOSYS, require
+from gemmate_hw.spec.registers import BANK_BYTES, REGISTERS
 from vivado_rig import STAND_INS, pins_of
 
 CONFIG = replace(
@@ -134,6 +136,25 @@ def test_the_script_packages_every_bus_and_register(folder, pins, tmp_path):
             found = objects[f"{path}/field={field['name']}"]
             assert int(found["bit_offset"]) == field["lowest_bit"]
             assert int(found["bit_width"]) == field["bits"]
+
+
+def test_the_script_packages_each_cores_bank(pins, tmp_path):
+    script = vivado_script(replace(CONFIG, cores=4), "npu.v", "npu_ip.tcl")
+    (tmp_path / "npu_ip.tcl").write_text(script)
+    (tmp_path / "npu.v").touch()
+    objects = package(tmp_path, pins, tmp_path)
+    block = "core/map=s_axi_control/block=reg0"
+    offsets = {
+        path.removeprefix(f"{block}/register="): int(found["address_offset"], 16)
+        for path, found in objects.items()
+        if "address_offset" in found
+    }
+    assert offsets == {
+        prefix + name: core * BANK_BYTES + register.offset
+        for core, prefix in enumerate(("", "core1_", "core2_", "core3_"))
+        for name, register in REGISTERS.items()
+    }
+    assert max(offsets.values()) < int(objects[block]["range"])
 
 
 def test_the_script_takes_a_folder_and_a_part(folder, pins, tmp_path):

@@ -13,6 +13,7 @@ from configs import INPUT4_WEIGHT16, INPUT16_WEIGHT4, TINY, WIDE
 from gemmate import Config, GemmateError
 from gemmate.flows.boards import board_names, load_board
 from gemmate.flows.export import export
+from gemmate.flows.vivado.project import port_map
 from gemmate_hw.spec.presets import boards_folder
 from vivado_rig import MET, build, check
 
@@ -46,6 +47,9 @@ def built(folder):
 @pytest.mark.parametrize("name", board_names())
 def test_each_board_builds_its_preset_with_no_port_shared(built, name):
     config = Config.load(name)
+    if config.cores > 1:  # Large cores take long to generate, and the script is the same.
+        keys = ("cores", "memory_ports", "bus_bits", "address_bits", "clock_mhz")
+        config = replace(TINY, **{key: getattr(config, key) for key in keys})
     result = built(name, config)
     check(result, config)
     assert result.results() == ["gemmate.bit", "gemmate.hwh", "gemmate.json", PLATFORM, *REPORTS]
@@ -80,6 +84,23 @@ def test_other_ports_widths_resets_and_prefixes(built, name, config, ports, shar
     check(result, config)
     assert [port.split("_")[2] for port in result.ports()] == ports.split()
     assert [str(w.message).split("share one: ")[1] for w in said] == [shared] * bool(shared)
+
+
+@pytest.mark.parametrize(
+    ("name", "cores", "ports"),
+    [
+        ("zcu104", 2, "HP1 HP0 HP3 HPC0"),  # Both cores' weights come first.
+        ("zcu104", 2, "HP3 HP0 HP1"),  # The second core has but one port.
+        ("zcu104", 3, "HP0 HPC0 HP1 HP3"),
+        ("zcu104", 4, "HP1 HP3 HP0 HPC0"),
+        ("zcu104", 4, "HP1 HP3 HP0"),  # Two cores share the first.
+        ("pynq-z2", 2, "HP0 HP3 HP2 HP1"),
+    ],
+)
+def test_the_busiest_ports_of_several_cores_get_the_best(name, cores, ports):
+    config = replace(TINY, cores=cores, memory_ports=len(ports.split()))
+    mapped = port_map(config, load_board(name)).values()
+    assert [port.interface.split("_")[2] for port in mapped] == ports.split()
 
 
 def script(old, new):

@@ -14,6 +14,7 @@ import pytest
 from gemmate.devices.bitstream import Bitstream
 from gemmate.tools.programs import YOSYS, require
 from gemmate_hw.spec.presets import read_toml
+from gemmate_hw.spec.registers import BANK_BYTES
 
 STAND_INS = Path(__file__).with_name("vivado")
 MET = "0.061 0.000 0 75882 0.025 0.000 0 75882 0.750 0.000 0 27236"
@@ -121,7 +122,7 @@ def check(built, config):
     assert description.config == config
     assert list(description.power_rails) == board.get("power_rails", [])
     _check_nets(built, pins, cells, ps, description)
-    _check_buses(built, pins, cells, ps)
+    _check_buses(built, pins, cells, ps, config.cores)
 
 
 def _check_nets(built, pins, cells, ps, description):
@@ -143,7 +144,7 @@ def _check_nets(built, pins, cells, ps, description):
     assert line.startswith(f"{ps}/")
 
 
-def _check_buses(built, pins, cells, ps):
+def _check_buses(built, pins, cells, ps, cores):
     top, board, bits = built.top, built.board, dict(built.rows("bits"))
     routes = {master: (slave, first) for master, slave, first in built.rows("route")}
     # The protocols, widths and IDs differ, so no bus may go straight to its slave.
@@ -160,7 +161,7 @@ def _check_buses(built, pins, cells, ps):
         if direction == "input":
             [master] = [m for m, (slave, _) in routes.items() if slave == f"{top}/{name}"]
             [(_, size)] = mapped[master]
-            assert master.startswith(f"{ps}/") and size == 1 << address_bits
+            assert master.startswith(f"{ps}/") and size == 1 << address_bits >= cores * BANK_BYTES
             continue
         slave, _ = routes[f"{top}/{name}"]
         assert slave.startswith(f"{ps}/")

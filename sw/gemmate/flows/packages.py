@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from importlib.metadata import version
+from itertools import product
 
 from gemmate_hw.spec.bitfields import WORD_BITS
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.geometry import CLOCK_PIN, CONTROL_PORT, memory_port_name
-from gemmate_hw.spec.registers import CONTROL_ADDRESS_BITS, REGISTERS, Access
+from gemmate_hw.spec.registers import BANK_BYTES, CONTROL_ADDRESS_BITS, REGISTERS, Access
 
 from .vivado import tcl
 
@@ -68,18 +69,19 @@ def vivado_script(config: Config, verilog: str, script: str) -> str:
         "masters": " ".join(map(memory_port_name, range(config.memory_ports))),
         "memory_bytes": 1 << config.address_bits,
         "bus_bits": config.bus_bits,
-        "registers": "".join(f"\n{register}" for register in _registers()) + "\n",
+        "registers": "".join(f"\n{register}" for register in _registers(config.cores)) + "\n",
     }
     heading = _HEADING.format(verilog=verilog, script=script, top=config.module_prefix)
     return tcl.script("package.tcl", heading, variables)
 
 
 def _identity(config: Config) -> dict[str, str]:
+    cores = f"{config.cores} cores of " if config.cores > 1 else ""
     return {
         "vendor": _VENDOR,
         "library": _LIBRARY,
         "top": config.module_prefix,
-        "description": f"Gemmate GEMM accelerator, {config.block_in}x{config.block_out}",
+        "description": f"Gemmate GEMM accelerator, {cores}{config.block_in}x{config.block_out}",
     }
 
 
@@ -88,12 +90,14 @@ def _release(parts: int) -> str:
     return ".".join(re.findall(r"\d+", version("gemmate"))[:parts])
 
 
-def _registers() -> Iterator[str]:
-    for name, register in REGISTERS.items():
+def _registers(cores: int) -> Iterator[str]:
+    """Each core's bank. All but the first have the core's number before their names."""
+    for core, register in product(range(cores), REGISTERS.values()):
         fields = [
             f"\n        {field.name} {offset} {field.bits} {{{field.doc}}}"
             for offset, field in (register.format.offsets() if register.format else ())
         ]
         listed = "".join(fields) + "\n    " * bool(fields)
-        access = _ACCESS[register.access]
-        yield f"    {name} 0x{register.offset:03X} {access} {{{register.doc}}} {{{listed}}}"
+        name = f"core{core}_{register.name}" if core else register.name
+        address, access = core * BANK_BYTES + register.offset, _ACCESS[register.access]
+        yield f"    {name} 0x{address:03X} {access} {{{register.doc}}} {{{listed}}}"

@@ -14,7 +14,6 @@ from gemmate_hw.spec.geometry import (
     CLOCK_PIN,
     CONTROL_PORT,
     INTERRUPT_PIN,
-    PORT_STAGES,
     Geometry,
     Stage,
     log2,
@@ -31,7 +30,8 @@ REFERENCE_MHZ = 100
 RESULTS = "overlay"
 """The folder, beside the script, that it leaves the bitstream in."""
 
-_BUSIEST_FIRST = (Stage.WEIGHTS, Stage.LOAD, Stage.STORE, Stage.FETCH)
+_TRAFFIC = {Stage.WEIGHTS: 8, Stage.LOAD: 4, Stage.STORE: 2, Stage.FETCH: 1}
+"""Only to rank the ports: each stage counts for more than all those after it."""
 _HEADING = """\
 Builds {top}.bit, .hwh and .json in {results}/, beside this script.
 Written by `gemmate export --board {board}`.
@@ -84,10 +84,14 @@ def project_files(config: Config, board: Board, verilog: str) -> dict[str, str]:
 
 def port_map(config: Config, board: Board) -> dict[str, MemoryPort]:
     """The processor's port for each of the accelerator's. The busiest gets the best."""
-    stages = PORT_STAGES[config.memory_ports]
-    ranked = sorted(stages, key=lambda shared: min(map(_BUSIEST_FIRST.index, shared)))
+    geometry = Geometry(config)
+    traffic = [
+        len(cores) * sum(_TRAFFIC[stage] for stage in stages)
+        for cores, stages in zip(geometry.port_cores, geometry.port_stages, strict=True)
+    ]
+    ranked = sorted(range(config.memory_ports), key=traffic.__getitem__, reverse=True)
     ports = board.system.memory_ports
-    return {memory_port_name(i): ports[ranked.index(shared)] for i, shared in enumerate(stages)}
+    return {memory_port_name(i): ports[ranked.index(i)] for i in range(config.memory_ports)}
 
 
 def warn_of_sharing(config: Config, board: Board) -> None:

@@ -4,6 +4,8 @@ CONFIG ?= ultra96
 
 BIN := $(VENV)/bin
 STAMP := $(VENV)/.installed
+TORCH_STAMP := $(VENV)/.installed-torch
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -p tb.thrift --numprocesses auto --maxprocesses 8 --dist worksteal
 GENERATED_DOCS := docs/config.md docs/isa.md docs/operators.md docs/registers.md docs/tutorial.md
 
@@ -25,8 +27,12 @@ $(BIN)/pip:
 		{ echo '$(PYTHON) has neither ensurepip nor pip; name another with PYTHON=' >&2; exit 1; }
 
 $(STAMP): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
-		-c constraints.txt -e '.[dev,pnr]'
+	$(INSTALL) -e '.[dev,pnr]'
+	touch $@
+
+# Only the tests need it, and PyPI's build brings gigabytes of CUDA. See docs/pytorch.md.
+$(TORCH_STAMP): $(STAMP)
+	$(INSTALL) -e '.[torch]'
 	touch $@
 
 sim: setup ## Run a matmul and a small CNN under cocotb (CONFIG=, TEST=, SEED=, WAVES=1)
@@ -42,7 +48,7 @@ verilog: setup ## Export the Verilog, IP packages, header and register map to bu
 docs: setup ## Regenerate the docs' tables, and the tutorial's code and output
 	$(BIN)/python -m gemmate.flows.docs $(GENERATED_DOCS)
 
-test: setup ## Run all tests; installs the tools that they need too
+test: setup $(TORCH_STAMP) ## Run all tests; installs the tools that they need too
 	@$(BIN)/gemmate setup --synth
 	$(PYTEST)
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gemmate_hw.spec.config import Config
     from gemmate_hw.spec.errors import GemmateError
 
+    from . import torch as torch
     from .api.device import Device, open_device
     from .api.prediction import predict, worst_case_cycles
     from .api.programs import compile, load
@@ -49,6 +50,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return import_module(f"{__name__}.torch")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -33,6 +33,7 @@ _SUITES = {
     "ports": ("memory", "plot"),
     "gemm": ("memory", "plot"),
     "residual": ("memory", "plot", "network"),
+    "torch": ("memory", "network"),
     "latency": ("memory", "plot", "csv", "device", "bitstream", "runs", "phases", "seed"),
     "serving": ("memory", "plot", "requests"),
     "http": ("seconds",),
@@ -51,7 +52,7 @@ _MAX_RUNS = 100_000
 @config_option
 @memory_option
 @click.option(
-    "--network", metavar="NAME", help="Only this network, for models, planners and residual."
+    "--network", metavar="NAME", help="Only this network, for models, planners, residual and torch."
 )
 @click.option("--design", metavar="NAME", help="Only 16x16, 32x32 or 64x64, for planners.")
 @click.option("--rtl", is_flag=True, help="Simulate what planners would predict.")
@@ -80,6 +81,7 @@ def command(suite: str, config: Config, as_json: bool, **options: Any) -> None:
     ports     1 to 4 memory ports
     gemm      Square and skinny matrix products
     residual  Other residual networks, and the cycle model's error
+    torch     Pretrained VGG16 and ResNet-18 from PyTorch; it downloads them
     latency   How ResNet-18's time spreads while the host writes to DRAM
     serving   Goodput of 1,000 models on 8 emulated workers, in virtual time
     http      What the server adds to a request, with emulated workers

@@ -26,9 +26,9 @@ from .networks import RESNET18_STAGES, RESNET50_STAGES, SIDE
 RESNET18, RESNET50 = "microsoft/resnet-18", "microsoft/resnet-50"
 PHOTO = "chelsea"
 PHOTO_CREDIT = "Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image"
+CALIBRATION_PHOTOS = ("astronaut", "coffee", "rocket", "camera", "brick", "grass", "gravel")
 
 _STAGES = {RESNET18: RESNET18_STAGES, RESNET50: RESNET50_STAGES}
-_CALIBRATION_PHOTOS = ("astronaut", "coffee", "rocket", "camera", "brick", "grass", "gravel")
 _RESIZED = 256
 _NORM_EPSILON = 1e-5
 
@@ -39,12 +39,16 @@ class UnavailableError(GemmateError):
 
 def resnet(repository: str) -> onnx.ModelProto:
     """The float model, with its :func:`labels`."""
-    load_file = _optional("safetensors.numpy").load_file
-    tensors = _fetch(repository, "model.safetensors", load_file)
+    arrays = tensors(repository)
     settings = _fetch(repository, "config.json", lambda path: json.loads(path.read_bytes()))
-    model = float_networks.resnet(_STAGES[repository], partial(_weights, tensors))
+    model = float_networks.resnet(_STAGES[repository], partial(_weights, arrays))
     onnx.helper.set_model_props(model, {"labels": json.dumps(settings["id2label"])})
     return model
+
+
+def tensors(repository: str) -> Mapping[str, Array]:
+    """A model's weights, by name."""
+    return _fetch(repository, "model.safetensors", _optional("safetensors.numpy").load_file)
 
 
 def labels(model: onnx.ModelProto) -> list[str]:
@@ -54,12 +58,13 @@ def labels(model: onnx.ModelProto) -> list[str]:
 
 
 def calibration() -> list[dict[str, Array]]:
-    return [{INPUT: photo(name)} for name in _CALIBRATION_PHOTOS]
+    return [{INPUT: photo(name)} for name in CALIBRATION_PHOTOS]
 
 
 def photo(name: str = PHOTO) -> Array:
-    """One of scikit-image's photos as a model's input."""
-    return prepare(Image.fromarray(getattr(_optional("skimage.data"), name)()))
+    """One of scikit-image's photos as a model's input. Of a stereo pair, the left."""
+    pixels = getattr(_optional("skimage.data"), name)()
+    return prepare(Image.fromarray(pixels[0] if isinstance(pixels, tuple) else pixels))
 
 
 def prepare(image: Image.Image) -> Array:

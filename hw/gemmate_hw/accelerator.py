@@ -55,6 +55,7 @@ class Accelerator(wiring.Component):
                 idle = Cat(controls[user].core_reset for user in users).all()
                 m.submodules[f"arbiter{index}"] = ResetInserter(idle)(arbiter)
                 wiring.connect(m, arbiter.bus, *buses)
+                m.d.comb += [cores[user].heard.eq(arbiter.heard) for user in users]
                 buses = arbiter.masters
             for user, bus in zip(users, buses, strict=True):
                 control = controls[user]

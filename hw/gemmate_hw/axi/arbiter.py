@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from amaranth import Array, Cat, Module, Signal, Value
-from amaranth.lib import wiring
+from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
 from ..parts import next_in_turn
@@ -14,19 +14,23 @@ from ..spec.memory import PORT_BURSTS
 from ..streams import Queue
 from .signatures import axi, burst_attributes
 
+HEARD = data.StructLayout({"reads": 1, "writes": 1})
+
 
 class Arbiter(wiring.Component):
     """Share a bus among masters, a burst at a time, round-robin in each direction.
 
     An address takes a cycle, and data and responses none. Every burst has ID 0, so they come in
     the order of the addresses, and a master that holds back a beat holds back the others' too.
+    ``heard``: in this cycle the slave takes or offers something, for whichever master.
     """
 
     def __init__(self, *, geometry: Geometry, masters: int) -> None:
         if masters < 2:
             raise ValueError(f"an arbiter needs at least 2 masters, not {masters}")
         self._bus_bytes = geometry.bus_bytes
-        super().__init__({"masters": In(axi(geometry)).array(masters), "bus": Out(axi(geometry))})
+        bus = axi(geometry)
+        super().__init__({"masters": In(bus).array(masters), "bus": Out(bus), "heard": Out(HEARD)})
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -38,6 +42,10 @@ class Arbiter(wiring.Component):
         self._address(m, "aw", answers.i)
         self._respond(m, "r", readers.o, bus.rlast, "data", "resp", "last")
         self._respond(m, "b", answers.o, 1, "resp")
+        m.d.comb += [
+            self.heard.reads.eq(bus.arvalid & bus.arready | bus.rvalid),
+            self.heard.writes.eq(bus.awvalid & bus.awready | bus.wvalid & bus.wready | bus.bvalid),
+        ]
 
         # A burst's beats go before its response, so `writers` is never fuller than `answers`.
         m.d.comb += [

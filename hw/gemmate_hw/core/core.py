@@ -8,6 +8,7 @@ from amaranth import Cat, Module, Mux, Value
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
+from ..axi.arbiter import HEARD
 from ..axi.reader import Reader
 from ..axi.signatures import axi
 from ..axi.watchdog import Watchdog
@@ -67,7 +68,8 @@ class Core(wiring.Component):
     With ``halt``, no new burst starts. Once the ports are ``quiet`` too, a reset is safe.
     ``closing``: every instruction has retired, and at most the closing write is left. ``silent``
     has a bit for each port that has not answered for ``timeout_cycles``, which is also a fault.
-    It does not close while ``others_busy``.
+    A port that it shares is not silent while ``heard`` by another core. It does not close while
+    ``others_busy``.
     """
 
     def __init__(self, *, geometry: Geometry, index: int = 0) -> None:
@@ -77,6 +79,7 @@ class Core(wiring.Component):
                 "control": In(core_control(geometry)),
                 "team": In(core_team(geometry)),
                 "ports": Out(axi(geometry)).array(len(geometry.core_ports[index])),
+                "heard": In(HEARD),
             }
         )
 
@@ -173,9 +176,10 @@ class Core(wiring.Component):
         silent = dict(zip(waiting, watchdog.silent, strict=True))
         ports = [[silent[stage] for stage in stages] for stages in PORT_STAGES[len(self.ports)]]
         first_port = self._geometry.core_ports[self._index].start
+        heard = (self.heard.writes if x is Stage.STORE else self.heard.reads for x in waiting)
         m.d.comb += [
             watchdog.limit_cycles.eq(self.control.timeout_cycles),
-            watchdog.waiting.eq(Cat(*waiting.values())),
+            watchdog.waiting.eq(Cat(*waiting.values()) & ~Cat(heard)),
             self.control.silent[first_port:].eq(Cat(Cat(stages).any() for stages in ports)),
         ]
         return silent

@@ -8,7 +8,7 @@ from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from ..parts import copy_fields, delay_valid, layout_of, register
+from ..parts import copy_fields, delay_valid, layout_of, register, wire
 from ..spec.bitfields import WORD_BITS, WORD_BYTES
 from ..spec.encoding import OFFSET_BITS
 from ..spec.geometry import Geometry, log2
@@ -132,6 +132,7 @@ class Descriptor(wiring.Component):
         head, word = self.head, self.i.payload
         first = {field.name: offset // WORD_BITS for offset, field in DESCRIPTOR.offsets()}
         with m.If(count == first["follower_offsets"] + self._core - 1):
-            m.d.sync += head.code_address.eq(head.code_address + word)
+            address = wire(m, head.code_address + word, "own_code")
+            m.d.sync += head.code_address.eq(address[:-1] | address[-1])  # A carry misaligns it.
         with m.If(count == first["follower_words"] + self._core - 1):
             m.d.sync += [head.code_words.eq(word), head.notify.eq(0)]

@@ -22,8 +22,8 @@ ULTRA96 = gemmate.Config.load("ultra96")
 _names = count()
 
 
-def check(graph, inputs, config, device_name="golden", planner="gemmate"):
-    program = compile_graph(graph, config, planner)
+def check(graph, inputs, config, device_name="golden", planner="gemmate", mode=None):
+    program = compile_graph(graph, config, planner, mode=mode)
     with gemmate.open_device(device_name, config) as device:
         outputs = device.run(program, inputs).outputs
     for name, expected in reference.run(graph, inputs).items():

@@ -141,7 +141,7 @@ def test_too_long_a_stream_is_refused_from_its_plan():
 
 
 def test_too_much_scratch_is_refused_before_any_layer_is_emitted(monkeypatch):
-    monkeypatch.delattr("gemmate.compiler.network.emit_layer")
+    monkeypatch.delattr("gemmate.compiler.network.emit_layers")
     maker = GraphMaker()
     x = maker.input((1, 1, 1, 1))
     x, *others = (maker.conv(x, 1 << 10, pads=(255, 255, 256, 256)) for _ in range(9))

@@ -50,7 +50,11 @@ class Memory:
 
     def contended(self) -> Memory:
         """As one port finds it beside a host that takes every other line."""
-        rate = min(self.bytes_per_cycle, LINE_BYTES) / 2
+        return self.shared(2)
+
+    def shared(self, users: int, most_bytes_per_cycle: float = LINE_BYTES) -> Memory:
+        """As each of several finds it, if all want every line."""
+        rate = min(min(self.bytes_per_cycle, LINE_BYTES) / users, most_bytes_per_cycle)
         return replace(self, bytes_per_cycle=max(rate, _MIN_BYTES_PER_CYCLE))
 
 

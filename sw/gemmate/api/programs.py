@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemmate.compiler.network import check_widths, compile_graph
 from gemmate.compiler.planners import DEFAULT_PLANNER, check_planner
+from gemmate.compiler.team import check_mode
 from gemmate.program import gmx
 from gemmate.program.program import Program
 from gemmate_hw.spec.config import Config
@@ -18,6 +19,7 @@ from .device import Device
 
 if TYPE_CHECKING:
     from gemmate.frontends.builder import Model
+    from gemmate.graph.model import Graph
 
 
 def compile(
@@ -27,6 +29,7 @@ def compile(
     planner: str = DEFAULT_PLANNER,
     tune: Device | None = None,
     robust: bool = False,
+    mode: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, Any] | None = None,
     calibration: Iterable[Mapping[str, Any]] | None = None,
@@ -38,12 +41,14 @@ def compile(
 
     ``planner`` may name a baseline. With an open device as ``tune``, the best few plans of each
     layer are timed on it, and the fastest is cached. A ``robust`` program is planned for a memory
-    that the host contends for, so that its time varies less.
+    that the host contends for, so that its time varies less. Several cores work in the ``mode``
+    ``"together"`` or ``"apart"``, by default in the one with fewer predicted cycles.
     """
     # Running a .gmx must need nothing but numpy.
     from gemmate.frontends import formats
 
     check_planner(planner)
+    check_mode(mode)
     if tune is not None and not isinstance(tune, Device):
         raise GemmateError(f"tune = {brief(tune)}: must be a device from `open_device`")
     check_robust(robust, tunes=tune is not None)
@@ -52,7 +57,7 @@ def compile(
     check_widths(config)
     model = formats.read(model_path, shapes=shapes, constants=constants, calibration=calibration)
     try:
-        return compile_model(model, config, planner=planner, tune=tune, robust=robust)
+        return compile_model(model, config, planner=planner, tune=tune, robust=robust, mode=mode)
     except GemmateError as error:
         raise GemmateError(f"model {os.fspath(model_path)}: {error}") from None
 
@@ -71,18 +76,21 @@ def compile_model(
     planner: str = DEFAULT_PLANNER,
     tune: Device | None = None,
     robust: bool = False,
+    mode: str | None = None,
 ) -> Program:
     """The second half of :func:`compile`, for a model that has been read."""
     from .tuning import compile_tuned
 
     if tune is None:
-        return compile_graph(model.graph, config, planner, robust=robust)
-    return compile_tuned(model.graph, config, planner, tune)
+        return compile_graph(model.graph, config, planner, robust=robust, mode=mode)
+    return compile_tuned(model.graph, config, planner, tune, mode)
 
 
 def load(path: PathLike) -> Program:
     """Read a ``.gmx`` file. One from a release with another encoding is compiled again."""
     check_path("path", path)
-    return gmx.read(
-        path, lambda graph, config, robust, mode: compile_graph(graph, config, robust=robust)
-    )
+    return gmx.read(path, _recompile)
+
+
+def _recompile(graph: Graph, config: Config, robust: bool, mode: str | None) -> Program:
+    return compile_graph(graph, config, robust=robust, mode=mode)

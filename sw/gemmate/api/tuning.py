@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from gemmate.compiler.lower import alone
-from gemmate.compiler.network import compile_graph
-from gemmate.compiler.plan import LayerPlan
+from gemmate.compiler.network import compile_graph, emit_plan, plan_graph
+from gemmate.compiler.plan import Chooser, LayerPlan
+from gemmate.compiler.team import Team
 from gemmate.devices.backend import Fault, Hang
 from gemmate.graph import reference
 from gemmate.graph.model import Graph
@@ -30,22 +31,31 @@ PLANS_TIMED = 4
 _CHOICE = "fastest"
 
 
-def compile_tuned(graph: Graph, config: Config, planner: str, device: Device) -> Program:
+def compile_tuned(
+    graph: Graph, config: Config, planner: str, device: Device, mode: str | None = None
+) -> Program:
     check_hardware(config, device.config, "the config")
+    plain = compile_graph(graph, config, planner, mode=mode)
+    if plain.cores > 1:
+        message = f"tuning: a job of {plain.cores} cores keeps the planner's choices"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return plain
+
+    def on_one_core(part: Graph, choose: Chooser) -> Program:
+        team = Team(1, image_of(plain).mode)
+        return emit_plan(part, plan_graph(part, config, planner, choose, team))
 
     def choose(plans: Sequence[LayerPlan]) -> LayerPlan:
         layer, best = plans[0].layer, plans[:PLANS_TIMED]
         if not layer.nodes:  # It cannot be built alone.
             return plans[0]
         part = alone(graph, layer)
-        builds = [
-            partial(compile_graph, part, config, planner, itemgetter(i)) for i in range(len(best))
-        ]
+        builds = [partial(on_one_core, part, itemgetter(i)) for i in range(len(best))]
         key = layer.work, [plan.candidate.tiling for plan in best]
         return best[_fastest(device, f"node {brief(layer.name)}", key, part, builds)]
 
     # Layers overlap, so the plans that are fastest alone need not be the fastest together.
-    tuned, plain = (compile_graph(graph, config, planner, how) for how in (choose, None))
+    tuned = on_one_core(graph, choose)
     codes = [image_of(program).code for program in (tuned, plain)]
     if codes[0] == codes[1]:
         return plain

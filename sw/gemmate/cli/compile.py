@@ -58,6 +58,7 @@ def command(
     preparation: Preparation,
     planner: str,
     tune: bool,
+    mode: str | None,
     robust: bool,
     memory: str | None,
     config: Config,
@@ -80,7 +81,7 @@ def command(
             config = with_memory(config, memory)
         else:
             config = with_memory(config, memory)
-            program = _compile(source, preparation, config, planner, tune=tune, robust=robust)
+            program = _compile(source, preparation, config, planner, mode, tune=tune, robust=robust)
         report = program_report(program, config)
         if folder:
             with spinner("Bundling"):
@@ -102,6 +103,7 @@ def _compile(
     preparation: Preparation,
     config: Config,
     planner: str,
+    mode: str | None,
     *,
     tune: bool,
     robust: bool,
@@ -114,8 +116,8 @@ def _compile(
     calibration = source.calibration(preparation)
     preparation.check_used(calibration)
     model = source.read(calibration)
-    program = compile_model(source.path, model, config, planner, robust=robust)
-    return tune_model(source.path, model, config, planner) if tune else program
+    program = compile_model(source.path, model, config, planner, mode, robust=robust)
+    return tune_model(source.path, model, config, planner, mode) if tune else program
 
 
 def _load(path: Path, preparation: Preparation, config: Config) -> tuple[Program, Config]:
@@ -125,7 +127,7 @@ def _load(path: Path, preparation: Preparation, config: Config) -> tuple[Program
 
     from .display import spinner
 
-    for option in ("output", "planner", "tune", "robust"):
+    for option in ("output", "planner", "tune", "mode", "robust"):
         if was_given(option):
             raise click.UsageError(
                 f"{path} is compiled already; --{option} needs an ONNX or TFLite model"

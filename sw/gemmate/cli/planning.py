@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gemmate.compiler.planners import DEFAULT_PLANNER, PLANNERS
+from gemmate.program.program import MODES, Program
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
 if TYPE_CHECKING:
     from gemmate.frontends.builder import Model
-    from gemmate.program.program import Program
 
 _planner_option = click.option(
     "--planner",
@@ -28,22 +28,34 @@ _tune_option = click.option(
     is_flag=True,
     help="Time the best few plans of each layer in the RTL, and cache the fastest.",
 )
+_mode_option = click.option(
+    "--mode",
+    type=click.Choice(MODES),
+    help="With several cores: share each image, or give each its own. "
+    "[default: the one with fewer predicted cycles]",
+)
 
 
 def planning_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    return _planner_option(_tune_option(command))
+    return _planner_option(_tune_option(_mode_option(command)))
 
 
 def compile_model(
-    path: Path, model: Model, config: Config, planner: str, *, robust: bool = False
+    path: Path,
+    model: Model,
+    config: Config,
+    planner: str,
+    mode: str | None,
+    *,
+    robust: bool = False,
 ) -> Program:
     from .display import spinner
 
     with spinner("Compiling"):
-        return _compile(path, model, config, planner, robust=robust)
+        return _compile(path, model, config, planner, mode=mode, robust=robust)
 
 
-def tune_model(path: Path, model: Model, config: Config, planner: str) -> Program:
+def tune_model(path: Path, model: Model, config: Config, planner: str, mode: str | None) -> Program:
     """It builds a simulator and takes long, so refuse all that can be refused before it."""
     from gemmate.api.device import open_device
 
@@ -53,7 +65,7 @@ def tune_model(path: Path, model: Model, config: Config, planner: str) -> Progra
         progress_bar("Timing a plan", before=BUILDING) as bar,
         open_device("verilator", config, progress=bar) as device,
     ):
-        return _compile(path, model, config, planner, tune=device)
+        return _compile(path, model, config, planner, mode=mode, tune=device)
 
 
 def _compile(path: Path, model: Model, config: Config, planner: str, **how: Any) -> Program:

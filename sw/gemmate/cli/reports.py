@@ -31,6 +31,8 @@ def program_report(program: Program, config: Config | None = None) -> dict[str, 
         "predicted_cycles": prediction.cycles,
         "worst_case_cycles": worst_case_cycles(program, config),
         "robust": image.robust,
+        "cores": image.cores,
+        "mode": image.mode,
         "host_ops": list(image.interface.host_ops),
         "tilings": sum(layer.tilings for layer in image.layers),
         "pruned": sum(layer.pruned for layer in image.layers),
@@ -65,6 +67,7 @@ def print_program_report(report: Mapping[str, Any]) -> None:
         for name, port in report[f"{side}s"].items():
             print_line(f"{side} {name}: {port['dtype']} {port['shape']}")
     _print_host_ops(report)
+    _print_cores(report)
     click.echo(
         f"{report['macs']:,} MACs in {report['predicted_cycles']:,} cycles, "
         f"as predicted for {describe(report['config'])}"
@@ -90,6 +93,8 @@ def run_report(
         "device": device,
         "config": config_to_dict(config),
         "outputs": _ports(program.outputs),
+        "cores": program.cores,
+        "mode": image_of(program).mode,
         "cycles": result.cycles,
         "predicted_cycles": prediction.cycles,
         "milliseconds": milliseconds(result.cycles, config),
@@ -138,7 +143,14 @@ def print_run_report(report: Mapping[str, Any]) -> None:
             print_line(f"Measured on the {report['board'] or 'pynq'} board: {time}")
             click.echo(f"The prediction is for {describe(config)}, as that is simulated")
         click.echo(f"DRAM: {report['read_bytes']:,} bytes read, {report['write_bytes']:,} written")
+    _print_cores(report)
     _print_host_ops(report)
+
+
+def _print_cores(report: Mapping[str, Any]) -> None:
+    if (cores := report["config"]["cores"]) > 1:
+        mode = f", in the mode `{report['mode']}`" if report["mode"] else ""
+        click.echo(f"The job takes {report['cores']} of the {cores} cores{mode}")
 
 
 def _print_host_ops(report: Mapping[str, Any]) -> None:
@@ -160,7 +172,9 @@ def cycle_cells(figures: Mapping[str, Any]) -> tuple[str, str, str]:
 def describe(config: Mapping[str, Any]) -> str:
     """What a cycle figure must be quoted with."""
     memory = config["memory"] if isinstance(config["memory"], str) else "config's own"
-    return f"a {config['block_in']}x{config['block_out']} array with the {memory} memory"
+    size, cores = f"{config['block_in']}x{config['block_out']}", config["cores"]
+    arrays = f"a {size} array" if cores == 1 else f"{cores} cores of {size}"
+    return f"{arrays} with the {memory} memory"
 
 
 def _predicted_cells(figures: Mapping[str, Any]) -> tuple[str, str]:

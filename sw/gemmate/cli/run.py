@@ -92,6 +92,7 @@ def command(
     recording: Recording,
     planner: str,
     tune: bool,
+    mode: str | None,
     memory: str | None,
     config: Config,
     as_json: bool,
@@ -148,9 +149,9 @@ def command(
     preparation.check_used(stack, calibration)
     tally = Tally.start(stack, interface.outputs, output, labels, scores)
     if model:
-        program = compile_model(source.path, model, config, planner)
+        program = compile_model(source.path, model, config, planner, mode)
         if tune:
-            program = tune_model(source.path, model, config, planner)
+            program = tune_model(source.path, model, config, planner, mode)
     if check:
         tally.check_against(program, model, config, planner)
     rtl, config = target.kind != "golden", target.config
@@ -198,6 +199,6 @@ def _check_flags(
             raise click.UsageError(
                 f"a .gmx has no source model to compare with, so --check {remedy}"
             )
-    if source.is_program and (tune or was_given("planner")):
-        flag = "--tune" if tune else "--planner"
-        raise click.UsageError(f"{flag} needs a model: a .gmx is planned already")
+    for option in filter(was_given, ("tune", "planner", "mode")):
+        if source.is_program:
+            raise click.UsageError(f"--{option} needs a model: a .gmx is planned already")

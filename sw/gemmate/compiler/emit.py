@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from gemmate.program.assembler import Assembler, placed_tile, strided
 from gemmate.program.elements import elements_of
@@ -21,6 +22,9 @@ from .stage import Stage, pool_tiling
 from .weights import slices
 from .windows import Part
 
+_Spare: TypeAlias = defaultdict[tuple[int, ...], list[Handle]]
+"""Scratch for spilt sums that is not in use, by its shape."""
+
 _TILE_NAMES = {
     Operand.INPUT: "x",
     Operand.WEIGHT: "w",
@@ -34,20 +38,27 @@ _TILE_NAMES = {
 }
 
 
-def emit_layer(
+def emit_layers(
     asm: Assembler,
     config: Config,
-    buffers: Buffers,
-    plan: LayerPlan,
-    storages: Mapping[str, Handle],
+    buffers: Sequence[Buffers],
+    plans: Iterable[tuple[LayerPlan, Mapping[str, Handle]]],
 ) -> None:
-    """The handles are dense arrays in DRAM, of any shape."""
-    graph = operations(plan.layer.work, plan.candidate)
-    slots = dict.fromkeys(slot for operation in graph for slot in operation.slots.values())
-    addresses = buffers.place(plan.candidate.spaces, slots)
-    emitter = _Emitter(asm, config, buffers, plan, addresses, storages)
-    for operation in stream_order(config, plan.candidate, graph):
-        emitter.emit(operation)
+    """Layers or shares that cores may run at once, each with dense arrays in DRAM, of any shape.
+
+    A core keeps the scratch that it spills to, or the next would wait for it to be done there.
+    """
+    spare: list[_Spare] = [defaultdict(list) for _ in buffers]
+    for plan, storages in plans:
+        graph, own = operations(plan.layer.work, plan.candidate), buffers[plan.core]
+        slots = dict.fromkeys(slot for operation in graph for slot in operation.slots.values())
+        addresses = own.place(plan.candidate.spaces, slots)
+        with asm.core(plan.core):
+            emitter = _Emitter(asm, config, own, plan, addresses, storages, spare[plan.core])
+            for operation in stream_order(config, plan.candidate, graph):
+                emitter.emit(operation)
+    for handle in (x for kept in spare for handles in kept.values() for x in handles):
+        asm.free(handle)
 
 
 class _Emitter:
@@ -59,7 +70,9 @@ class _Emitter:
         plan: LayerPlan,
         addresses: dict[Slot, int],
         storages: Mapping[str, Handle],
+        spare: _Spare,
     ) -> None:
+        self._spare = spare
         self._asm, self._elements, self._addresses = asm, elements_of(config), addresses
         layer, tiling = plan.layer, plan.candidate.tiling
         self._work = work = layer.work
@@ -113,7 +126,7 @@ class _Emitter:
                 self._load(op, Operand.RESIDUAL, self._residual[held])
             case Action.LOAD_SUMS:
                 self._load(op, Operand.SUMS, sums_in_dram := self._spilt.pop(tile[:4]))
-                asm.free(sums_in_dram)
+                self._spare[sums_in_dram.shape].append(sums_in_dram)
             case Action.COMPUTE:
                 self._compute(op)
             case Action.POOL:
@@ -122,7 +135,8 @@ class _Emitter:
                 asm.store(self._result[slices(tile)], self._tile(op, Operand.OUTPUT))
             case Action.SPILL:
                 out = self._tile(op, Operand.OUTPUT)
-                self._spilt[tile[:4]] = asm.scratch(out.shape, out.dtype, "spilt")
+                spare = self._spare[out.shape] or [asm.scratch(out.shape, out.dtype, "spilt")]
+                self._spilt[tile[:4]] = spare.pop()
                 asm.store(self._spilt[tile[:4]], out)
             case Action.COPY:
                 self._copy(op)

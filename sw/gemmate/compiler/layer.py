@@ -89,26 +89,28 @@ class Layer:
         return [place.storage for place in places if isinstance(place, Place)]
 
 
-def pooled(conv: Layer, pool: Layer) -> Layer | None:
-    """The two as one layer, if ``pool`` slides over all that ``conv`` writes, lane by lane."""
-    work = pool.work
-    if not (
-        conv.work.depth
-        and pool.source == conv.result
-        and not (work.depth or work.residual or work.weight_zero_points or work.raw)
+def can_pool(work: Work) -> bool:
+    """Whether it is a lane-wise window that can take a convolution's output on chip."""
+    return (
+        not (work.depth or work.residual or work.weight_zero_points or work.raw)
         and (work.depthwise or not (work.rows.is_pointwise and work.columns.is_pointwise))
         and all(
             axis.dilation == 1 and (can_skip_padding(axis) or not axis.is_padded)
             for axis in (work.rows, work.columns)
         )
-    ):
+    )
+
+
+def pooled(conv: Layer, pool: Layer) -> Layer | None:
+    """The two as one layer, if ``pool`` slides over all that ``conv`` writes, lane by lane."""
+    work = pool.work
+    if not (conv.work.depth and pool.source == conv.result and can_pool(work)):
         return None
-    pooling = Pooling(work.rows, work.columns, work.scaled, work.depthwise)
     return replace(
         conv,
         kind=f"{conv.kind}+{pool.kind}",
         macs=conv.macs + pool.macs,
-        work=replace(conv.work, pool=pooling, result_layout=work.result_layout),
+        work=replace(conv.work, pool=Pooling.of(work), result_layout=work.result_layout),
         result=pool.result,
         pool=pool,
         nodes=(*conv.nodes, *pool.nodes) if conv.nodes and pool.nodes else (),

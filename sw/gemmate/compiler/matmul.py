@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,17 +13,19 @@ from gemmate.graph.rules import check_size
 from gemmate.program.arguments import array_of
 from gemmate.program.assembler import Assembler, describe_layer
 from gemmate.program.elements import elements_of
-from gemmate.program.program import Program
+from gemmate.program.handles import Handle
+from gemmate.program.program import TOGETHER, Program
 from gemmate_hw.spec.arithmetic import Array, signed_range
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
-from .emit import emit_layer
+from .emit import emit_layers
 from .layer import Layer, Place
 from .plan import LayerPlan, best_estimate, plan_layers
 from .search.prune import MAX_STREAM_INSTRUCTIONS
 from .search.slots import Buffers
 from .shapes import Axis, Work
+from .team import Team, one_of
 
 _BLOCK_ITEMS = 1 << 22
 """Values that the range check holds as int64 at once."""
@@ -81,7 +83,8 @@ def _compile(a: Array, b: Array, config: Config) -> Matmul:
         zero_point=a_level,
         weight_zero_points=np.full(channels, b_level),
     )
-    if (instructions := count * best_estimate(config, work).instructions) > MAX_STREAM_INSTRUCTIONS:
+    instructions = count * best_estimate(one_of(config, 1), work).instructions
+    if instructions > MAX_STREAM_INSTRUCTIONS:
         what = f"a stack of {count:,} products" if count > 1 else "it"
         raise GemmateError(
             f"{what} takes about {instructions:,} instructions; "
@@ -90,17 +93,24 @@ def _compile(a: Array, b: Array, config: Config) -> Matmul:
     _check_sums(a, b, elements.geometry.sum_bits)
 
     def within_limit(plans: Sequence[LayerPlan]) -> LayerPlan:
-        return next(x for x in plans if count * x.candidate.instructions <= MAX_STREAM_INSTRUCTIONS)
+        return min(plans, key=lambda x: count * x.candidate.instructions > MAX_STREAM_INSTRUCTIONS)
 
-    [plan] = plan_layers([layer], config, choose=within_limit)
+    plans = plan_layers([layer], config, choose=within_limit, team=Team(config.cores, TOGETHER))
     source = asm.input("a", a.shape, elements.activation)
     result = asm.output("c", (count, rows, channels), elements.sum)
-    with asm.layer(layer.name, layer.macs):
-        describe_layer(asm, layer.kind, str(plan), plan.pruning)
-        buffers = Buffers(config)
+
+    def products() -> Iterator[tuple[LayerPlan, dict[str, Handle]]]:
+        """One that needs fewer cores than there are leaves the rest to the next."""
         for index, weights in enumerate(_shifted(b, b_level)):
-            one = replace(plan, layer=replace(plan.layer, weights=weights))
-            emit_layer(asm, config, buffers, one, {"a": source[index], "c": result[index]})
+            for plan in plans:
+                own = plan.split[plan.core][3] if plan.split else range(channels)
+                one = replace(plan.layer, weights=weights[own.start : own.stop])
+                core = (index * len(plans) + plan.core) % config.cores
+                yield replace(plan, layer=one, core=core), {"a": source[index], "c": result[index]}
+
+    with asm.layer(layer.name, layer.macs):
+        describe_layer(asm, layer.kind, str(plans[0]), plans[0].pruning)
+        emit_layers(asm, config, [Buffers(config) for _ in range(config.cores)], products())
     inputs = {"a": _shifted(a, a_level).astype(elements.activation, order="C")}
     return Matmul(asm.build(), inputs, stacks, elements.sum)
 

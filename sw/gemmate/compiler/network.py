@@ -11,18 +11,20 @@ from typing import NamedTuple
 from gemmate.graph.model import Graph
 from gemmate.program.assembler import Assembler, add_input, add_output, attach_graph, describe_layer
 from gemmate.program.handles import Handle
-from gemmate.program.program import Program
+from gemmate.program.program import MODES, Program
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.memory import resolve_memory
 
-from .emit import emit_layer
+from .cycles.model import predict
+from .emit import emit_layers
 from .layer import Layer
 from .lower import lower
 from .placement import Placement
 from .plan import Chooser, LayerPlan, plan_layers
 from .planners import DEFAULT_PLANNER
 from .search.slots import Buffers
+from .team import Team
 
 MODEL_BITS = 8
 
@@ -34,6 +36,7 @@ class Plan(NamedTuple):
     places: Placement
     layers: tuple[LayerPlan, ...]
     """In the order in which they run."""
+    team: Team = Team()
     robust: bool = False
 
 
@@ -41,14 +44,27 @@ def compile_graph(
     graph: Graph,
     config: Config,
     planner: str = DEFAULT_PLANNER,
-    choose: Chooser | None = None,
     *,
     robust: bool = False,
+    mode: str | None = None,
 ) -> Program:
-    """A ``robust`` program is planned for what a flat-out host leaves of the config's memory."""
+    """A ``robust`` program is planned for what a flat-out host leaves of the config's memory.
+
+    Several cores work in the given ``mode``, or else in the one with fewer predicted cycles.
+    """
     memory = resolve_memory(config.memory).contended() if robust else config.memory
-    plan = plan_graph(graph, replace(config, memory=memory), planner, choose)
-    return emit_plan(graph, plan._replace(config=config, robust=robust))
+    planned_for = replace(config, memory=memory)
+
+    def compiled(team: Team) -> Program:
+        plan = plan_graph(graph, planned_for, planner, team=team)
+        return emit_plan(graph, plan._replace(config=config, robust=robust))
+
+    if config.cores == 1:
+        return compiled(Team())
+    if mode:
+        return compiled(Team.of(graph, config, mode))
+    programs = (compiled(Team.of(graph, config, each)) for each in reversed(MODES))
+    return min(programs, key=lambda program: predict(program, planned_for).cycles)
 
 
 def check_widths(config: Config) -> None:
@@ -62,12 +78,18 @@ def check_widths(config: Config) -> None:
 
 
 def plan_graph(
-    graph: Graph, config: Config, planner: str = DEFAULT_PLANNER, choose: Chooser | None = None
+    graph: Graph,
+    config: Config,
+    planner: str = DEFAULT_PLANNER,
+    choose: Chooser | None = None,
+    team: Team | None = None,
 ) -> Plan:
+    """With no ``team``, for one core."""
     check_widths(config)
-    places = Placement(graph)
-    layers = plan_layers(lower(graph, config, places), config, list(graph.outputs), planner, choose)
-    return Plan(config, places, layers)
+    places, team = Placement(graph), team or Team()
+    layers = lower(graph, config, places)
+    plans = plan_layers(layers, config, list(graph.outputs), planner, choose, team)
+    return Plan(config, places, plans, team)
 
 
 def emit_plan(graph: Graph, plan: Plan) -> Program:
@@ -75,15 +97,14 @@ def emit_plan(graph: Graph, plan: Plan) -> Program:
     # A dry run, so that tensors that overfill the DRAM are refused before the slow part.
     for _ in _placed(Assembler(plan.config), graph, plan):
         pass
-    asm, buffers = Assembler(plan.config), Buffers(plan.config)
-    attach_graph(asm, graph, robust=plan.robust)
+    asm, buffers = Assembler(plan.config), [Buffers(plan.config) for _ in range(plan.team.cores)]
+    attach_graph(asm, graph, robust=plan.robust, mode=plan.team.mode)
     for steps, storages in _placed(asm, graph, plan):
-        first = steps[0]
-        text = str(first) if len(steps) == 1 else f"{len(steps)} parts, the first {first}"
+        first, parts = steps[0], sum(not (step.split and step.core) for step in steps)
+        text = str(first) if parts == 1 else f"{parts} parts, the first {first}"
         with _blamed(first.layer), asm.layer(first.layer.name, sum(x.layer.macs for x in steps)):
             describe_layer(asm, first.layer.kind, text, first.pruning)
-            for step in steps:
-                emit_layer(asm, plan.config, buffers, step, storages)
+            emit_layers(asm, plan.config, buffers, ((step, storages) for step in steps))
     return asm.build()
 
 

@@ -1,14 +1,15 @@
-"""Choosing a tiling for each layer, and which layers to fuse."""
+"""Choosing how cores share each layer, a tiling for each share, and which layers to fuse."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from gemmate.program.program import Pruning
+from gemmate.program.program import APART, Pruning
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
@@ -17,7 +18,14 @@ from .planners import DEFAULT_PLANNER
 from .search.operations import operations
 from .search.prune import INSTRUCTIONS_SCHEDULED, MAX_STREAM_INSTRUCTIONS, Candidate, survivors
 from .search.schedule import schedule_cycles
-from .shapes import Work
+from .shapes import Box, Work
+from .shares import share
+from .team import AXES, Team, one_of
+
+_SHARING_CYCLES = 200
+"""What a layer is charged for its cores' waits for each other."""
+_SPLIT_MARGIN = 1.25
+"""A split whose estimate is this many times the best is not scheduled."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,9 @@ class LayerPlan:
     cycles: float
     """Of its schedule, with the charge that settles near ties."""
     pruning: Pruning
+    core: int = 0
+    split: tuple[Box, ...] = ()
+    """Where cores share a layer and this is one's share: the outputs of each."""
 
     def __str__(self) -> str:
         work, tiling = self.layer.work, self.candidate.tiling
@@ -38,7 +49,23 @@ class LayerPlan:
             "sums spilt": tiling.spills,
         }
         shapes = f"{work.whole} in tiles of {tiling.tile}"
-        return ", ".join([shapes, *(note for note, holds in notes.items() if holds)])
+        text = ", ".join([shapes, *(note for note, holds in notes.items() if holds)])
+        axes = [x for at, x in enumerate(AXES) if len({box[at] for box in self.split}) > 1]
+        return (
+            f"{len(self.split)} cores by {' and '.join(axes)}, the first {text}" if axes else text
+        )
+
+
+class _Shared(NamedTuple):
+    """A way to run a layer: the plans for each core's share, the shortest first."""
+
+    shares: list[list[LayerPlan]]
+
+    @property
+    def cycles(self) -> float:
+        """Infinite for a fused pooling that no tiling has room for."""
+        slowest = max(plans[0].cycles if plans else math.inf for plans in self.shares)
+        return slowest + _SHARING_CYCLES * (len(self.shares) > 1)
 
 
 Chooser: TypeAlias = Callable[[Sequence[LayerPlan]], LayerPlan]
@@ -51,10 +78,23 @@ def plan_layers(
     outputs: Collection[str] = (),
     planner: str = DEFAULT_PLANNER,
     choose: Chooser | None = None,
+    team: Team | None = None,
 ) -> tuple[LayerPlan, ...]:
-    """Keep each layer's shortest schedule. ``outputs`` are the tensors that must reach DRAM."""
-    layers = _counted((layer, best_estimate(config, layer.work, planner)) for layer in layers)
-    ranked = _fused(layers, outputs, lambda layer: _ranked(config, layer, planner))
+    """Keep each layer's shortest schedule. ``outputs`` are the tensors that must reach DRAM.
+
+    The shares of a layer follow each other. With no ``team``, all is for one core.
+    """
+    team, alone = team or Team(), one_of(config, 1)
+    layers = _counted((layer, best_estimate(alone, layer.work, planner)) for layer in layers)
+    homes = team.deal(layers)
+
+    def shared(layer: Layer) -> _Shared:
+        if layer not in homes:
+            return _best_split(config, team, layer, planner)
+        plans = _ranked(one_of(config, team.cores), layer, planner)
+        return _Shared([[replace(plan, core=homes[layer]) for plan in plans]])
+
+    ranked = (options for way in _fused(layers, outputs, shared) for options in way.shares)
     plans = tuple(choose(options) if choose else options[0] for options in ranked)
     _counted((plan.layer, plan.candidate) for plan in plans)
     return plans
@@ -81,8 +121,8 @@ def _counted(layers: Iterable[tuple[Layer, Candidate]]) -> list[Layer]:
 
 
 def _fused(
-    layers: Sequence[Layer], outputs: Collection[str], rank: Callable[[Layer], list[LayerPlan]]
-) -> Iterator[list[LayerPlan]]:
+    layers: Sequence[Layer], outputs: Collection[str], rank: Callable[[Layer], _Shared]
+) -> Iterator[_Shared]:
     """Each layer's plans. A lane-wise window joins the convolution before it if that is shorter."""
     uses = Counter(name for layer in layers for name in layer.storages) + Counter(outputs)
     index = 0
@@ -90,11 +130,36 @@ def _fused(
         layer, *following = layers[index : index + 2]
         plans, index = rank(layer), index + 1
         private = uses[layer.result.storage] == 2  # Written once, and read once.
-        if private and following and (both := pooled(layer, *following)):
-            apart = plans[0].cycles + rank(*following)[0].cycles
-            if (together := rank(both)) and together[0].cycles < apart:
-                plans, index = together, index + 1
+        both = pooled(layer, *following) if private and following else None
+        if both and (fused := rank(both)).cycles < plans.cycles + rank(*following).cycles:
+            plans, index = fused, index + 1
         yield plans
+
+
+def _best_split(config: Config, team: Team, layer: Layer, planner: str) -> _Shared:
+    """Apart, each core takes its own images whether that is faster or not."""
+    ways: dict[tuple[Box, ...], list[Layer]] = {}
+    for boxes in team.splits(config, layer):
+        shares = list(filter(None, (share(layer, box) for box in boxes)))
+        if len(shares) == len(boxes):
+            ways[tuple(boxes)] = shares
+    if not ways or team.mode != APART:
+        ways[()] = [layer]
+
+    def estimate(shares: list[Layer]) -> float:
+        own = one_of(config, len(shares))
+        found = survivors(own, shares[0].work.simplified(), planner).candidates
+        return found[0].estimated_cycles if found else math.inf
+
+    def scheduled(split: tuple[Box, ...], shares: list[Layer]) -> _Shared:
+        ranked = (_ranked(one_of(config, len(shares)), each, planner) for each in shares)
+        return _Shared(
+            [[replace(x, core=core, split=split) for x in own] for core, own in enumerate(ranked)]
+        )
+
+    bar = min(map(estimate, ways.values())) * _SPLIT_MARGIN + _SHARING_CYCLES
+    close = (scheduled(split, shares) for split, shares in ways.items() if estimate(shares) <= bar)
+    return min(close, key=lambda way: way.cycles)
 
 
 def _ranked(config: Config, layer: Layer, planner: str) -> list[LayerPlan]:

@@ -36,6 +36,9 @@ def within(part: range, whole: range) -> slice:
     return slice(part.start - whole.start, part.stop - whole.start)
 
 
+Box: TypeAlias = tuple[range, ...]
+"""A part of an [N, H, W, C] array."""
+
 Strides: TypeAlias = "tuple[int, ...] | None"
 """Of [N, H, W, C] in DRAM, in items. ``None`` is dense."""
 
@@ -107,6 +110,10 @@ class Pooling(NamedTuple):
     columns: Axis
     scaled: bool
     depthwise: bool
+
+    @staticmethod
+    def of(work: Work) -> Pooling:
+        return Pooling(work.rows, work.columns, work.scaled, work.depthwise)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmate.program.program import Region
-from gemmate_hw.spec.encoding import encoding_of
+from gemmate.program.turns import encode_turns
 from gemmate_hw.spec.geometry import Buffer
 from gemmate_hw.spec.isa import Compute, Opcode, Pattern, Source, Target, Transfer, Wait
 from stream_random import SCRATCH, StreamMaker
@@ -19,7 +19,7 @@ class RawStream(StreamMaker):
 
     def of(self, instructions):
         self.tasks = [task for task in instructions if not isinstance(task, Wait)]
-        return self.program(link=lambda config, *_: encoding_of(config).encode(instructions))
+        return self.program(link=lambda config, *_: encode_turns(config, instructions))
 
 
 def raw(config, instructions):
@@ -52,13 +52,19 @@ def gemm(config, outputs, steps, target=Target.EPILOGUE, source=Source.IMMEDIATE
     )
 
 
-def in_turn(tasks):
+def token(task, earlier, cores=1):
+    """Makes a task wait for the last of some earlier ones, on a config of so many cores."""
+    core, other = earlier[-1].core, earlier[-1].queue
+    count = sum((x.core, x.queue) == (core, other) for x in earlier)
+    peer = (core - task.core) % cores
+    return Wait(queue=task.queue, other=other, count=count, peer=peer, core=task.core)
+
+
+def in_turn(tasks, cores=1):
     """Each task waits for the one before."""
     for at, task in enumerate(tasks):
-        if at and (other := tasks[at - 1].queue) is not task.queue:
-            yield Wait(
-                queue=task.queue, other=other, count=sum(t.queue is other for t in tasks[:at])
-            )
+        if at and (tasks[at - 1].core, tasks[at - 1].queue) != (task.core, task.queue):
+            yield token(task, tasks[:at], cores)
         yield task
 
 

@@ -112,7 +112,7 @@ class _Accelerator:
         host = Host(traffic, self._memory, yields=qos > 0) if traffic else None
         skip = self._cruise if len(self.cores) == 1 else int
         serve(self._events, self._memory, self._directions, skip, host)
-        return self._streams.cycles
+        return max(self._streams.end_cycles)
 
 
 class _Core:

@@ -31,14 +31,15 @@ class InstructionQueue:
         self.entered, self.left = Log(events), Log(events)
         self.word_counts: list[int] = []
         """The words up to the end of each instruction."""
+        self.peers: Sequence[Mapping[Stage, Unit]] = ()
+        """The stages of each core that a token can name."""
         self._instructions: list[Instruction] = []
 
     def add(self, instruction: Instruction, words: int) -> None:
         self._instructions.append(instruction)
         self.word_counts.append(words + (self.word_counts[-1] if self.word_counts else 0))
 
-    def run(self, unit: Unit, peers: Sequence[Mapping[Stage, Unit]]) -> Process:
-        """``peers`` has the stages of each core that a token can name."""
+    def run(self, unit: Unit) -> Process:
         entered: Sequence[int] = self.entered.cycles
         latency_cycles = queue_cycles(QUEUE_WORDS)
         tokens: dict[Stage | None, tuple[Unit, Wait, int]] = {}
@@ -53,7 +54,7 @@ class InstructionQueue:
                 slot = None if instruction.peer else instruction.other
                 if slot in tokens:
                     cycle = max(cycle, (yield from _met(*tokens[slot])))
-                tokens[slot] = peers[instruction.peer][instruction.other], instruction, cycle
+                tokens[slot] = self.peers[instruction.peer][instruction.other], instruction, cycle
                 self.left.add(cycle)
                 continue
             self.left.add(cycle)

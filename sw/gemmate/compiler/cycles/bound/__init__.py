@@ -1,4 +1,4 @@
-"""A bound on a job's cycles, whatever the host does to the DRAM.
+"""A bound on a job's cycles, whatever the host and the cores that it leaves free do to the DRAM.
 
 A prediction beside a flat-out host is not one: turns can fall worse in another phase, and a job can
 lose by being early. So fetch, the queues and compute keep their exact timing, in which an earlier
@@ -8,67 +8,54 @@ event never makes another later, and each transfer takes the longest that any tu
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container
 
-from gemmate.program.program import Program, image_of
+from gemmate.program.program import Image, Program, image_of
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.geometry import QUEUES, Buffer, Geometry, Stage
-from gemmate_hw.spec.isa import OUTPUT_LOOPS, Compute, Target, Transfer
+from gemmate_hw.spec.geometry import Geometry, Stage
+from gemmate_hw.spec.isa import Wait
 from gemmate_hw.spec.memory import resolve_memory
 
 from ..bursts import Cutter
-from ..compute import Sequencer
 from ..events import Events
-from ..queues import Unit
-from ..rivals import Rival
 from ..stream import Streams
-from .burden import Burden, Burdens, totals
-from .fetching import FetchPort
-from .movers import Mover
-from .overlaps import Overlaps
+from .cores import Core, Work
+from .crowd import strangers
+
+_RESTLESS: tuple[Container[Stage], ...] = (tuple(Stage), (Stage.LOAD, Stage.WEIGHTS), ())
+"""A core can take a stage of the job's other cores never to rest, which costs nothing while it
+computes. Or it can pay once for all that the stage moves. Each choice gives a bound."""
 
 
 def worst_case_cycles(program: Program, config: Config | None = None) -> int:
     """On a device of ``config`` and its memory, if all its ports have the same AxQOS."""
-    image, config = image_of(program), config or program.config
-    geometry, events = Geometry(config), Events()
-    stream, overlaps = Streams(events, image, config), Overlaps(image.instructions, config)
-    cutter = Cutter(geometry, stream.addresses.regions)
-    burdens = Burdens(geometry, resolve_memory(config.memory), cutter)
-
-    units: dict[Stage, Unit] = {Stage.COMPUTE: Sequencer(events, geometry, Rival())}
-    movers = {
-        stage: Mover(events, stage, stream.queues[0][stage], burdens, overlaps, units)
-        for stage in QUEUES
-        if stage not in units
-    }
-    units |= movers
-    port = FetchPort(events, burdens, list(movers.values()))
-    stream.start([port.fetch], [units])
-    events.run_processes()
-    rival_writes = _rival_writes(geometry, overlaps, movers[Stage.STORE].burdens)
-    return stream.cycles + math.ceil(port.charge_cycles + rival_writes)
+    job = _Job(image_of(program), config or program.config)
+    return min(map(job.cycles, _RESTLESS if len(job.works) > 1 else _RESTLESS[:1]))
 
 
-def _rival_writes(geometry: Geometry, overlaps: Overlaps, stores: Sequence[Burden]) -> float:
-    """The writes of copies and of sums that can hold up a load at their buffer's write port.
+class _Job:
+    def __init__(self, image: Image, config: Config) -> None:
+        self._image, self._config, self._geometry = image, config, Geometry(config)
+        cutter = Cutter(self._geometry, image.addresses().regions)
+        self.works = [Work(image, self._geometry, cutter, core) for core in range(image.cores)]
+        reads = {x for w in self.works for s in (Stage.LOAD, Stage.WEIGHTS) for x in w.kinds[s]}
+        self._strangers = strangers(self._geometry, range(image.cores, config.cores), reads)
+        self._together = any(isinstance(x, Wait) and x.peer for x in image.instructions)
 
-    Each can delay the job only once.
-    """
-    loads = [task for task in overlaps.tasks[Stage.LOAD] if isinstance(task, Transfer)]
-    into = {x: totals(task.buffer is x for task in loads) for x in (Buffer.INPUT, Buffer.ACC)}
+    def cycles(self, restless: Container[Stage]) -> int:
+        users = dict(self._strangers)
+        for work in self.works:
+            users |= {(work.core, s): x for s, x in work.kinds.items() if x and s in restless}
+        events, memory = Events(), resolve_memory(self._config.memory)
+        streams = Streams(events, self._image, self._config)
+        cores = [Core(events, streams, work, memory, users) for work in self.works]
+        streams.start([core.fetch for core in cores], [core.units for core in cores])
+        events.run_processes()
 
-    def meets_load(queue: Stage, index: int, buffer: Buffer) -> bool:
-        beside = overlaps.beside(queue, index, Stage.LOAD)
-        return into[buffer][beside.stop] > into[buffer][beside.start]
-
-    writes = 0.0
-    for index, burden in enumerate(stores):
-        if not burden.lines and meets_load(Stage.STORE, index, Buffer.INPUT):
-            writes += burden.body_cycles
-    for index, task in enumerate(overlaps.tasks[Stage.COMPUTE]):
-        if not isinstance(task, Compute) or task.target is not Target.ACC:
-            continue
-        if meets_load(Stage.COMPUTE, index, Buffer.ACC):
-            writes += math.prod(task.counts[:OUTPUT_LOOPS]) * -(-task.lanes // geometry.slice_lanes)
-    return writes
+        # What is charged can delay the job only once. With tokens, it can do so through any core.
+        own = [core.own_charge_cycles() for core in cores]
+        dealt = [core.others_charge_cycles(restless) for core in cores if len(cores) > 1] or [0]
+        if self._together:
+            return max(streams.end_cycles) + math.ceil(sum(own) + sum(dealt))
+        charges = (mine + sum(dealt[:at] + dealt[at + 1 :]) for at, mine in enumerate(own))
+        return max(end + math.ceil(x) for end, x in zip(streams.end_cycles, charges, strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from gemmate_hw.spec.encoding import QUEUE_WORDS
@@ -17,6 +17,7 @@ from gemmate_hw.spec.timing import queue_cycles
 from ..events import Events, Log, Process
 from ..queues import InstructionQueue, Unit
 from .burden import Burdens, totals
+from .crowd import Tally
 from .overlaps import Overlaps
 
 _Others: TypeAlias = Mapping["Mover", tuple[int, int]]
@@ -33,20 +34,20 @@ class Mover:
         queue: InstructionQueue,
         burdens: Burdens,
         overlaps: Overlaps,
+        tallies: Sequence[Tally],
         units: Mapping[Stage, Unit],
     ) -> None:
         self.retired = self.freed = Log(events)
-        self.direction = burdens.direction(stage)
+        self.direction = burdens.direction
         self.burdens = own = [
-            burdens.of(task, overlaps.words(stage, index))
-            for index, task in enumerate(overlaps.tasks[stage])
-            if isinstance(task, Transfer)
+            burdens.of(kinds, overlaps.leaving_cycles(stage, index))
+            for index, kinds in enumerate(tallies)
         ]
         self.longest_burst_cycles = max((x.longest_burst_cycles for x in own), default=0)
         self.lines = totals(x.lines for x in own)
         self.fills = totals(0 if x.lines else min(x.body_cycles, burdens.pieces_ahead) for x in own)
         """A burst that comes back before the fill ahead of it has ended holds the port."""
-        self._held = totals(x.body_cycles if x.lines else 0 for x in own)
+        self.held = totals(x.body_cycles if x.lines else 0 for x in own)
         self._work = [0 if stage is Stage.STORE and not x.lines else x.cycles for x in own]
         """A copy is in nobody's way. It only puts off the stores behind it."""
         self._total_work = totals(self._work)
@@ -64,6 +65,10 @@ class Mover:
         for stage, unit in self._units.items():
             if awaited := self._overlaps.beside(self._stage, index, stage).start:
                 waits.append(unit.retired.cycles[awaited - 1])
+        for token in self._overlaps.peer_tokens[self._stage].get(index, ()):
+            if token.count:
+                retired = self._queue.peers[token.peer][token.other].retired
+                waits.append(retired.cycles[token.count - 1])
         if index and not self._work[index - 1]:
             waits.append(self.retired.cycles[-1])
         self._ready.append(max(waits))
@@ -94,13 +99,14 @@ class Mover:
             if other.direction == self.direction:  # Its bursts stand in line with these.
                 bursts = own.bursts * (PORT_BURSTS + 1)
                 others_lines = min(others_lines, bursts * self._burdens.burst_lines)
-                held = other._held[stop] - other._held[first]
+                held = other.held[stop] - other.held[first]
                 cycles += min(held, bursts * other.longest_burst_cycles)
                 fills = other.fills[stop] - other.fills[first]
                 cycles += min(fills, bursts * self._burdens.pieces_ahead)
             lines[other.direction] += others_lines
         turns = lines.pop(self.direction)
-        lost_turns = sum(min(count, turns) for count in lines.values())
+        counted = self._burdens.crowd.directions
+        lost_turns = sum(min(count, turns) for at, count in lines.items() if at not in counted)
         return start + cycles + self._burdens.turn_cycles * lost_turns
 
     def _end_by_backlog(self, index: int, others: _Others) -> float:

@@ -216,7 +216,7 @@ def test_of_several_open_tokens_the_last_to_be_met_counts():
     load, weights, store = (1 << stage for stage in (Stage.LOAD, Stage.WEIGHTS, Stage.STORE))
     masks = np.array([0, load, load | weights, weights, 0, load | store, load, 0])
     waiting = Steps(np.arange(len(masks)), masks)
-    stages = awaited(QueueActivity(issued=None, retired=None, waiting=waiting)).values
+    stages = awaited(QueueActivity(issued=None, retired=None, waiting=waiting, peer=None)).values
     names = "FETCH LOAD WEIGHTS WEIGHTS FETCH LOAD LOAD FETCH"
     assert " ".join(Stage(stage).name for stage in stages) == names
 

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import gemmate
-from configs import INPUT16_WEIGHT4, TINY, WIDE
+from configs import INPUT16_WEIGHT4, THREE_CORES, TINY, WIDE
 from gemmate.devices.backend import Fault
 from gemmate.devices.driver import Driver
 from gemmate.devices.layout import Layout
 from gemmate.devices.verilator import build
 from gemmate.devices.verilator.simulator import Simulator
 from gemmate.devices.verilator.training import training_job
+from gemmate.program.program import image_of
 from gemmate.tools.cache import cache_folder
 from gemmate_hw.spec.job import JOB_ALIGN_BYTES
 from stream_rigs import assert_outputs
@@ -51,6 +52,12 @@ def test_the_training_job_fits_the_least_buffers(block_in, block_out):
     config = replace(TINY, block_in=block_in, block_out=block_out, **buffers)
     with gemmate.open_device("golden", config) as device:
         assert np.any(device.run(training_job(config), {}).outputs["result"])
+
+
+def test_the_training_job_gives_every_core_the_same_work():
+    tasks = image_of(training_job(THREE_CORES)).tasks
+    alone = [task.opcode for task in image_of(training_job(TINY)).tasks]
+    assert [[task.opcode for task in tasks if task.core == k] for k in range(3)] == [alone] * 3
 
 
 @pytest.mark.parametrize("config", [TINY, INPUT16_WEIGHT4, WIDE], ids=["32", "40", "64"])

@@ -47,7 +47,7 @@ def run_observed(
             probes = backend.watch() if watch else None
             execute = backend.check if check else backend.execute
             result = result_of(program, started, execute(program, arrays, bar))
-            activity = probes.activity() if probes else None
+            activity = probes.activity(program.cores) if probes else None
     except (Fault, Hang, Mismatch) as error:
         if waves and (note := waves.record_failure(arrays, backend.elapsed_cycles, bars)):
             raise GemmateError(f"{error}{LIST_BREAK}{note}") from None

@@ -26,6 +26,10 @@ class Steps:
         changed = np.append(True, values[1:] != values[:-1])
         return Steps(starts[changed], values[changed])
 
+    @staticmethod
+    def constant(value: int) -> Steps:
+        return Steps(np.zeros(1, np.int64), np.array([value]))
+
     def delayed(self, cycles: int) -> Steps:
         return Steps(np.append(0, self.starts[1:] + cycles), self.values)
 
@@ -57,7 +61,10 @@ class QueueActivity:
     issued: Steps
     retired: Steps
     waiting: Steps
-    """A bit for each queue that the next instruction's tokens still wait for."""
+    """A bit for each queue that the next instruction's tokens still wait for, and then one for
+    a queue of another core."""
+    peer: Steps
+    """The latest token for another core, as ``peer * len(QUEUES) + other``."""
 
     @property
     def busy(self) -> Steps:
@@ -65,16 +72,22 @@ class QueueActivity:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Activity:
-    """Time is the job's ``cycles`` counter, as in its waves."""
-
-    cycles: int
+class CoreActivity:
     queues: Mapping[Stage, QueueActivity]
     fetch_busy: Steps
     fetch_stalled: Steps
     has_step: Steps
     """The sequencer has a step for the array, which takes it if ``may_step``."""
     may_step: Steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    """Time is the job's ``cycles`` counter, as in its waves."""
+
+    cycles: int
+    cores: Sequence[CoreActivity]
+    """Those that the job takes."""
     read_beats: Sequence[Steps]
     """For each port, 1 as a beat moves."""
     write_beats: Sequence[Steps]

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Literal
 
 from gemmate_hw.spec.config import Config
+from gemmate_hw.spec.geometry import Geometry
 
 
 def utilization(macs: int, cycles: int | None, config: Config) -> float | None:
-    """Nominal MACs over those that the array could do. Skipped padding can lift it past 1."""
-    return macs / (cycles * config.block_in * config.block_out) if cycles else None
+    """Nominal MACs over those that all the cores could do. Skipped padding can lift it past 1."""
+    return macs / (cycles * Geometry(config).peak_macs) if cycles else None
 
 
 def milliseconds(cycles: int | None, config: Config) -> float | None:

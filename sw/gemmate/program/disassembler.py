@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any
 
 from gemmate_hw.spec.arithmetic import AluOp
+from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import printable
 from gemmate_hw.spec.geometry import QUEUES, SCALE_RECORD, Buffer, Stage
 from gemmate_hw.spec.isa import (
@@ -54,7 +55,7 @@ class Listing:
     def lines(self) -> Iterator[str]:
         image, config = self._image, self._image.config
         yield (
-            f"; {config.block_in}x{config.block_out} array, fingerprint {image.fingerprint:#010x}, "
+            f"; {array_text(config)}, fingerprint {image.fingerprint:#010x}, "
             f"{len(image.instructions)} instructions in {len(image.code)} bytes"
         )
         for index, region in enumerate(image.regions):
@@ -207,6 +208,11 @@ class Listing:
         rest = " ".join(_field(name, value, task.counts) for name, value in values.items())
         dest = f"{_space(buffer)}@{_address(task.dest, task.counts)} as {dtype}"
         return f"{points} of {steps} steps, {dest}, {rest}"
+
+
+def array_text(config: Config) -> str:
+    array = f"{config.block_in}x{config.block_out}"
+    return f"{config.cores} cores of {array}" if config.cores > 1 else f"{array} array"
 
 
 def indexed(name: str, index: list[int]) -> str:

@@ -39,7 +39,7 @@ _PLAIN = "-O1"
 _RECORDING = "-O2 -fprofile-arcs -DRECORD_PROFILE"
 _GUIDED = "-O2 -fbranch-probabilities"
 _GUIDED_MULTIPLIERS = range(128, 513)
-"""Arrays that run whole networks. A smaller one is for tests; a larger one is slow to build."""
+"""Of all the cores, since each is compiled anew. Fewer are for tests; more are slow to build."""
 
 
 def harness_library(config: Config, *, trace: bool = False) -> Path:
@@ -50,7 +50,7 @@ def harness_library(config: Config, *, trace: bool = False) -> Path:
     verilator = require(VERILATOR)
     sources = [verilog_file(config), HARNESS, MEMORY_HEADER, SIGN_HEADER]
     guided = not trace and (
-        config.block_in * config.block_out in _GUIDED_MULTIPLIERS
+        Geometry(config).peak_macs in _GUIDED_MULTIPLIERS
         and config.input_bits == config.weight_bits == 8
     )
     levels = [_RECORDING, _GUIDED] if guided else [_PLAIN]

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from collections.abc import Iterator
 
 import numpy as np
 
-from gemmate.devices.activity import Activity, QueueActivity, Steps
+from gemmate.devices.activity import Activity, CoreActivity, QueueActivity, Steps
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.geometry import QUEUES, Stage
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage, instance_name
 
 from .simulator import Simulator
 
 _RUNNING = "control.cycles_event"
-_FETCH = {
-    "fetch_busy": "control.fetch_busy_cycles_event",
-    "fetch_stalled": "control.fetch_stall_cycles_event",
-}
-_SEQUENCER = {
-    "has_step": "core.compute.sequencer.nest.o_valid",
-    "may_step": "core.compute.sequencer.nest.o_ready",
-}
 
 
 def public_signals(config: Config) -> str:
@@ -37,11 +29,11 @@ class Probes:
     """Logs those signals from now on. The simulated hardware cannot tell."""
 
     def __init__(self, simulator: Simulator, config: Config) -> None:
-        self._simulator, self._ports = simulator, range(config.memory_ports)
+        self._simulator, self._config = simulator, config
         self._probes = {p: simulator.watch(f"{config.module_prefix}.{p}") for p in _paths(config)}
 
-    def activity(self) -> Activity:
-        """Of the latest job, which must have ended."""
+    def activity(self, cores: int) -> Activity:
+        """Of the latest job, which took so many cores from the first on, and must have ended."""
         start, stop = self._simulator.changes(self._probes[_RUNNING])[-2:, 0].tolist()
 
         def steps(path: str) -> Steps:
@@ -52,29 +44,57 @@ class Probes:
         def steps_of(paths: dict[str, str]) -> dict[str, Steps]:
             return {name: steps(path) for name, path in paths.items()}
 
+        def queue_of(core: int, queue: Stage) -> QueueActivity:
+            signals = steps_of(_queue(self._config, core, queue))
+            return QueueActivity(**{"peer": Steps.constant(0)} | signals)
+
+        def core_of(core: int) -> CoreActivity:
+            queues = {queue: queue_of(core, queue) for queue in QUEUES}
+            return CoreActivity(queues=queues, **steps_of(_fetch(core) | _sequencer(core)))
+
+        def beats(direction: str) -> list[Steps]:
+            ports = (
+                [steps(_beats(core, port, direction)) for core in users]
+                for port, users in enumerate(Geometry(self._config).port_cores)
+            )
+            return [Steps.of(lambda *each: np.sum(each, axis=0), *users) for users in ports]
+
         return Activity(
             cycles=stop - start,
-            queues={queue: QueueActivity(**steps_of(_queue(queue))) for queue in QUEUES},
-            read_beats=[steps(_beats(port, "read")) for port in self._ports],
-            write_beats=[steps(_beats(port, "write")) for port in self._ports],
-            **steps_of(_FETCH | _SEQUENCER),
+            cores=[core_of(core) for core in range(cores)],
+            read_beats=beats("read"),
+            write_beats=beats("write"),
         )
 
 
-def _paths(config: Config) -> list[str]:
+def _paths(config: Config) -> Iterator[str]:
     """Each is a register, or follows from registers alone."""
-    return [
-        _RUNNING,
-        *_FETCH.values(),
-        *(_beats(port, way) for port in range(config.memory_ports) for way in ("read", "write")),
-        *(path for queue in QUEUES for path in _queue(queue).values()),
-        *_SEQUENCER.values(),
-    ]
+    yield _RUNNING
+    for core, ports in enumerate(Geometry(config).core_ports):
+        yield from _fetch(core).values()
+        yield from (_beats(core, port, way) for port in ports for way in ("read", "write"))
+        yield from (path for queue in QUEUES for path in _queue(config, core, queue).values())
+        yield from _sequencer(core).values()
 
 
-def _beats(port: int, direction: str) -> str:
-    return f"control.port{port}_{direction}_beats_event"
+def _fetch(core: int) -> dict[str, str]:
+    control = instance_name("control", core)
+    return {
+        "fetch_busy": f"{control}.fetch_busy_cycles_event",
+        "fetch_stalled": f"{control}.fetch_stall_cycles_event",
+    }
 
 
-def _queue(queue: Stage) -> dict[str, str]:
-    return {f.name: f"core.{queue.name.lower()}_queue.{f.name}" for f in fields(QueueActivity)}
+def _sequencer(core: int) -> dict[str, str]:
+    nest = f"{instance_name('core', core)}.compute.sequencer.nest"
+    return {"has_step": f"{nest}.o_valid", "may_step": f"{nest}.o_ready"}
+
+
+def _beats(core: int, port: int, direction: str) -> str:
+    return f"{instance_name('control', core)}.port{port}_{direction}_beats_event"
+
+
+def _queue(config: Config, core: int, queue: Stage) -> dict[str, str]:
+    scope = f"{instance_name('core', core)}.{queue.name.lower()}_queue"
+    paths = {name: f"{scope}.{name}" for name in ("issued", "retired", "waiting")}
+    return paths | ({"peer": f"{scope}.peer_queue"} if config.cores > 1 else {})

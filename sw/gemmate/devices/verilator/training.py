@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmate.graph.ports import INT8_MAX, INT8_MIN
 from gemmate.program.assembler import Assembler
+from gemmate.program.handles import Handle
 from gemmate.program.program import Program
 from gemmate_hw.spec.config import Config
 
@@ -28,22 +29,25 @@ def record_profile(config: Config, library: Path) -> None:
 
 
 def training_job(config: Config) -> Program:
-    """Like a network, it keeps the array busy while the other stages mostly wait."""
+    """Like a network, it keeps every core's array busy while the other stages mostly wait."""
     asm, rng = Assembler(config), np.random.default_rng(0)
-    inputs, outputs = config.block_in, config.block_out
-    result = asm.output("result", (_TILES, _PIXELS, outputs), np.int8)
-    for tile in range(_TILES):
-        x, w = asm.alloc("input", (_PIXELS, 1, inputs)), asm.alloc("weight", (outputs, 1, inputs))
-        out = asm.alloc("output", (_PIXELS, outputs))
-        for operand in (x, w):
-            values = rng.integers(INT8_MIN, INT8_MAX + 1, operand.shape, np.int8)
-            asm.load(operand, asm.constant(values))
-        asm.gemm(
-            out,
-            x.broadcast_to((_PIXELS, _STEPS, inputs)),
-            w.broadcast_to((outputs, _STEPS, inputs)),
-        )
-        asm.store(result[tile], out)
-        for used in (x, w, out):
-            asm.free(used)
+    result = asm.output("result", (config.cores, _TILES, _PIXELS, config.block_out), np.int8)
+    for core, tile in np.ndindex(config.cores, _TILES):
+        with asm.core(core):
+            _multiply(asm, config, result[core, tile], rng)
     return asm.build()
+
+
+def _multiply(asm: Assembler, config: Config, result: Handle, rng: np.random.Generator) -> None:
+    inputs, outputs = config.block_in, config.block_out
+    x, w = asm.alloc("input", (_PIXELS, 1, inputs)), asm.alloc("weight", (outputs, 1, inputs))
+    out = asm.alloc("output", (_PIXELS, outputs))
+    for operand in (x, w):
+        values = rng.integers(INT8_MIN, INT8_MAX + 1, operand.shape, np.int8)
+        asm.load(operand, asm.constant(values))
+    asm.gemm(
+        out, x.broadcast_to((_PIXELS, _STEPS, inputs)), w.broadcast_to((outputs, _STEPS, inputs))
+    )
+    asm.store(result, out)
+    for used in (x, w, out):
+        asm.free(used)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from gemmate.flows.measures import utilization
 from gemmate_hw.spec.geometry import Geometry
 
 from .run import Run
-from .waits import State
+from .waits import State, states_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,16 @@ class Figures:
     utilization: float | None
     read_bytes: int
     write_bytes: int
-    state_cycles: dict[State, int]
+    core_cycles: list[dict[State, int]]
+    """Those that each core's array spends in each state."""
+
+    @cached_property
+    def state_cycles(self) -> dict[State, int]:
+        """Of all the arrays."""
+        return {state: sum(own[state] for own in self.core_cycles) for state in self.core_cycles[0]}
+
+    def share(self, state: State) -> float:
+        return self.state_cycles[state] / (self.cycles * len(self.core_cycles))
 
     @property
     def moved_bytes(self) -> int:
@@ -32,11 +41,14 @@ class Figures:
 
     @property
     def longest_state(self) -> State:
-        return max(State, key=lambda state: self.state_cycles[state])
+        """Of the cores that the job takes; likewise the longest wait."""
+        states = [state for state in self.state_cycles if state is not State.UNUSED]
+        return max(states, key=lambda state: self.state_cycles[state])
 
     @property
     def longest_wait(self) -> State | None:
-        waits = [s for s, cycles in self.state_cycles.items() if cycles and s is not State.BUSY]
+        others = (State.BUSY, State.UNUSED)
+        waits = [s for s, cycles in self.state_cycles.items() if cycles and s not in others]
         return max(waits, key=lambda state: self.state_cycles[state], default=None)
 
 
@@ -59,7 +71,11 @@ def _figures(
         return [sum(each) * Geometry(run.config).bus_bytes for each in beats]
 
     read, written = traffic(run.activity.read_beats), traffic(run.activity.write_beats)
-    states = {state: Steps.of(partial(np.equal, state), run.states).sums(edges) for state in State}
+    states = states_of(run.config.cores)
+    cores = [
+        {state: Steps.of(partial(np.equal, state), own).sums(edges) for state in states}
+        for own in run.states
+    ]
     for at, cycles in enumerate(np.diff(edges).tolist()):
         yield Figures(
             macs=macs[at],
@@ -68,5 +84,5 @@ def _figures(
             utilization=utilization(macs[at], cycles, run.config),
             read_bytes=read[at],
             write_bytes=written[at],
-            state_cycles={state: sums[at] for state, sums in states.items()},
+            core_cycles=[{state: sums[at] for state, sums in own.items()} for own in cores],
         )

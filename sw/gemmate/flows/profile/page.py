@@ -15,7 +15,7 @@ from gemmate_hw.spec.memory import resolve_memory
 from .figures import Figures, job_figures, layer_figures
 from .roofline import Roofline
 from .run import Run
-from .waits import MEANINGS
+from .waits import MEANINGS, states_of
 
 
 def write_page(path: Path, run: Run) -> None:
@@ -38,7 +38,7 @@ def write_page(path: Path, run: Run) -> None:
         job=job_figures(run),
         layers=list(zip(image_of(run.program).layers, figures, strict=True)),
         roofline=Roofline(run.config, figures),
-        meanings=MEANINGS,
+        meanings={state: MEANINGS[state] for state in states_of(run.config.cores)},
     )
     with replacing(path) as file:
         file.write(page.encode())

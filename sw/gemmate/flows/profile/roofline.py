@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.geometry import PORT_STAGES, Geometry, Stage
+from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.memory import LINE_BYTES, resolve_memory
 
 from .figures import Figures
@@ -56,7 +56,7 @@ class Roofline:
     """MACs a cycle over MACs a byte, for the layers that have all three."""
 
     def __init__(self, config: Config, layers: Sequence[Figures]) -> None:
-        self.peak_macs = config.block_in * config.block_out
+        self.peak_macs = Geometry(config).peak_macs
         self.peak_bytes = _peak_bytes(config)
         self.ridge = self.peak_macs / self.peak_bytes
         points = {
@@ -97,7 +97,7 @@ def _label(
 
 def _peak_bytes(config: Config) -> float:
     """The most that can move in a cycle: by the DRAM's rate, its one line, or the ports' beats."""
-    ports = PORT_STAGES[config.memory_ports]
+    ports = Geometry(config).port_stages
     channels = sum(len({stage is Stage.STORE for stage in stages}) for stages in ports)
     rate = resolve_memory(config.memory).bytes_per_cycle
     return min(rate, LINE_BYTES, channels * Geometry(config).bus_bytes)

@@ -12,7 +12,7 @@ from gemmate.devices.activity import Activity, Steps
 from gemmate.program.program import Program
 from gemmate_hw.spec.config import Config
 
-from .waits import array_states
+from .waits import State, array_states
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,10 @@ class Run:
         return [0, *accumulate(layer.cycles or 0 for layer in self.result.layers)]
 
     @cached_property
-    def states(self) -> Steps:
-        return array_states(self.activity)
+    def states(self) -> list[Steps]:
+        """Of each core's array, in the job or not."""
+        unused = [Steps.constant(State.UNUSED)] * (self.config.cores - self.program.cores)
+        return array_states(self.activity) + unused
 
     @property
     def memory_name(self) -> str:

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmate.devices.activity import Steps
-from gemmate.program.disassembler import Listing
+from gemmate.program.disassembler import Listing, array_text
 from gemmate.program.files import replacing
 from gemmate.program.program import image_of
+from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.errors import GemmateError, printable
-from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Geometry, Stage
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
 from gemmate_hw.spec.isa import Wait
 
 from .run import Run
-from .waits import State, awaited
+from .waits import PEER, State, awaited
 
 _HEADER = '{"displayTimeUnit":"ns","traceEvents":[\n'
 _PROCESS = 1
@@ -63,7 +64,7 @@ def _events(run: Run) -> Iterator[dict[str, Any]]:
         return (stop - start) / 1000
 
     title = (
-        f"{printable(run.name)}, simulated: {config.block_in}x{config.block_out} array, "
+        f"{printable(run.name)}, simulated: {array_text(config)}, "
         f"{config.clock_mhz:g} MHz, {run.memory_name} memory"
     )
     if host_ops := run.result.host_ops:
@@ -99,12 +100,18 @@ def _tracks(run: Run) -> Iterator[tuple[str, Iterable[_Slice]]]:
         return (_Slice(name, start, stop, {}) for start, stop, _ in signal.spans(activity.cycles))
 
     yield "layers", _layers(run)
-    yield "array waits", _array_waits(run)
-    yield "fetch", while_high(activity.fetch_busy, "fetch")
-    yield "fetch waits", while_high(activity.fetch_stalled, "wait for room in a queue")
-    for stage in QUEUES:
-        yield stage.name.lower(), _instructions(run, listing, stage)
-        yield f"{stage.name.lower()} waits", _stalls(run, listing, stage)
+    for core, own in enumerate(activity.cores):
+        of = _prefix(run, core)
+        yield f"{of}array waits", _array_waits(run, core)
+        yield f"{of}fetch", while_high(own.fetch_busy, "fetch")
+        yield f"{of}fetch waits", while_high(own.fetch_stalled, "wait for room in a queue")
+        for stage in QUEUES:
+            yield f"{of}{stage.name.lower()}", _instructions(run, listing, core, stage)
+            yield f"{of}{stage.name.lower()} waits", _stalls(run, listing, core, stage)
+
+
+def _prefix(run: Run, core: int) -> str:
+    return f"core{core} " if run.config.cores > 1 else ""
 
 
 def _layers(run: Run) -> Iterator[_Slice]:
@@ -120,27 +127,31 @@ def _layers(run: Run) -> Iterator[_Slice]:
         yield _Slice(printable(layer.name), start, stop, facts)
 
 
-def _array_waits(run: Run) -> Iterator[_Slice]:
+def _array_waits(run: Run, core: int) -> Iterator[_Slice]:
     """Only those between instructions: inside one, there may be a wait for each result."""
     between = Steps.of(
         lambda has_step, state: np.where(has_step, State.BUSY, state),
-        run.activity.has_step,
-        run.states,
+        run.activity.cores[core].has_step,
+        run.states[core],
     )
     for start, stop, state in between.spans(run.activity.cycles):
         yield _Slice(f"wait for {State(state).label}", start, stop, {})
 
 
-def _instructions(run: Run, listing: Listing, stage: Stage) -> Iterator[_Slice]:
+def _instructions(run: Run, listing: Listing, core: int, stage: Stage) -> Iterator[_Slice]:
     """A stage takes an instruction before the last has retired, but a track cannot show both."""
-    image, queue = image_of(run.program), run.activity.queues[stage]
+    image, queue = image_of(run.program), run.activity.cores[core].queues[stage]
     layers = {
         task: number
         for number, layer in enumerate(image.layers)
         for task in range(layer.start, layer.stop)
     }
     positions = (at for at, found in enumerate(image.instructions) if not isinstance(found, Wait))
-    own = [(task, at) for task, at in enumerate(positions) if image.tasks[task].queue is stage]
+    own = [
+        (task, at)
+        for task, at in enumerate(positions)
+        if (image.tasks[task].core, image.tasks[task].queue) == (core, stage)
+    ]
     times = zip(
         queue.issued.starts[1:].tolist(), pairwise(queue.retired.starts.tolist()), strict=True
     )
@@ -156,36 +167,44 @@ def _instructions(run: Run, listing: Listing, stage: Stage) -> Iterator[_Slice]:
         yield _Slice(name, max(issued, free), retired, facts)
 
 
-def _stalls(run: Run, listing: Listing, stage: Stage) -> Iterator[_Slice]:
+def _stalls(run: Run, listing: Listing, core: int, stage: Stage) -> Iterator[_Slice]:
     """While the stage is idle and a token holds its next instruction."""
     tokens, slot = {}, 0
     for position, instruction in enumerate(image_of(run.program).instructions):
-        if instruction.queue is stage and isinstance(instruction, Wait):
-            tokens[slot, instruction.other] = position
-        elif instruction.queue is stage:
+        if (instruction.core, instruction.queue) != (core, stage):
+            continue
+        if isinstance(instruction, Wait):
+            tokens[slot, instruction.peer, instruction.other] = position
+        else:
             slot += 1
-    queue = run.activity.queues[stage]
-    held_by = Steps.of(
-        lambda busy, other: np.where(busy | (other == Stage.FETCH), 0, other + 1),
-        queue.busy,
-        awaited(queue),
-    )
+
+    def holder(busy: Array, other: Array, peer: Array) -> Array:
+        return np.where(busy | (other == Stage.FETCH), 0, np.where(other == PEER, peer, other) + 1)
+
+    queue = run.activity.cores[core].queues[stage]
+    held_by = Steps.of(holder, queue.busy, awaited(queue), queue.peer)
     for start, stop, value in held_by.spans(run.activity.cycles):
-        other = Stage(value - 1)
-        token = _short(listing.meaning(tokens[int(queue.issued.at(start)), other]))
-        yield _Slice(f"wait for {other.name.lower()}", start, stop, {"token": f"wait {token}"})
+        peer, other = divmod(value - 1, len(QUEUES))
+        token = _short(listing.meaning(tokens[int(queue.issued.at(start)), peer, QUEUES[other]]))
+        of = _prefix(run, Geometry(run.config).peer_core(core, peer)) if peer else ""
+        name = f"wait for {of}{QUEUES[other].name.lower()}"
+        yield _Slice(name, start, stop, {"token": f"wait {token}"})
 
 
 def _counters(run: Run) -> Iterator[tuple[str, str, Steps, int]]:
     """The name and unit of each, its signal, and what a signal of 1 stands for."""
-    activity, bus_bytes = run.activity, Geometry(run.config).bus_bytes
-    yield "array busy", "%", Steps.of(lambda state: state == State.BUSY, run.states), 100
-    for port, stages in enumerate(PORT_STAGES[run.config.memory_ports]):
+    activity, geometry = run.activity, Geometry(run.config)
+    for core, states in enumerate(run.states):
+        busy = Steps.of(lambda state: state == State.BUSY, states)
+        yield f"{_prefix(run, core)}array busy", "%", busy, 100
+    for port, stages in enumerate(geometry.port_stages):
+        users = "".join(_prefix(run, core) for core in geometry.port_cores[port])
         if readers := [stage.name.lower() for stage in stages if stage is not Stage.STORE]:
-            name = f"port{port} read ({', '.join(readers)})"
-            yield name, "bytes/cycle", activity.read_beats[port], bus_bytes
+            name = f"port{port} read ({users}{', '.join(readers)})"
+            yield name, "bytes/cycle", activity.read_beats[port], geometry.bus_bytes
         if Stage.STORE in stages:
-            yield f"port{port} write", "bytes/cycle", activity.write_beats[port], bus_bytes
+            name = f"port{port} write" + (users and f" ({users}store)")
+            yield name, "bytes/cycle", activity.write_beats[port], geometry.bus_bytes
 
 
 def _samples(signal: Steps, cycles: int) -> Iterator[tuple[int, float]]:

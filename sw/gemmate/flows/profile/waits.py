@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from gemmate.devices.activity import Activity, QueueActivity, Steps
+from gemmate.devices.activity import Activity, CoreActivity, QueueActivity, Steps
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.geometry import QUEUES, Stage
 
@@ -20,6 +20,8 @@ class State(IntEnum):
     STORES = 3
     PIPELINE = 4
     FETCH = 5
+    CORES = 6
+    UNUSED = 7
 
     @property
     def label(self) -> str:
@@ -33,54 +35,77 @@ MEANINGS = {
     State.STORES: "A store has to free its buffer, feed a load, or end the job",
     State.PIPELINE: "Earlier sums have to leave the array or the epilogue",
     State.FETCH: "The next instruction is being fetched or decoded",
+    State.CORES: "Another core has to meet a token, or end its share of the job",
+    State.UNUSED: "The job does not take the core",
 }
+
+PEER = len(Stage)
+"""Stands beside the stages for a queue of another core."""
 
 _MEET_CYCLES = 1
 """From a count of retired instructions to the token that it meets."""
 _ISSUE_CYCLES = 1
 """From there to the stage that takes the instruction."""
 
-_WORK = {
+_WORK: dict[int, State] = {
     Stage.LOAD: State.INPUTS,
     Stage.WEIGHTS: State.WEIGHTS,
     Stage.COMPUTE: State.PIPELINE,
     Stage.STORE: State.STORES,
     Stage.FETCH: State.FETCH,
+    PEER: State.CORES,
 }
 
 
+def states_of(cores: int) -> list[State]:
+    """Those that a config of so many cores has."""
+    return [state for state in State if cores > 1 or state < State.CORES]
+
+
 def awaited(queue: QueueActivity) -> Steps:
-    """The stage that the next instruction waits for; fetch, if no token holds it.
+    """The stage or the ``PEER`` that the next instruction waits for; fetch, if no token holds it.
 
     Of several open tokens, the one that is met last counts: without the others, the wait would be
     as long.
     """
     waiting = queue.waiting
     steps = np.arange(len(waiting.values))
-    met = []
-    for other in QUEUES:
-        is_open = waiting.values >> other & 1
+    others, met = np.array([*QUEUES, PEER]), []
+    for bit in range(len(others)):
+        is_open = waiting.values >> bit & 1
         met.append(np.minimum.accumulate(np.where(is_open, len(steps), steps)[::-1])[::-1])
-    return Steps(waiting.starts, np.where(waiting.values, np.argmax(met, axis=0), Stage.FETCH))
+    last = others[np.argmax(met, axis=0)]
+    return Steps(waiting.starts, np.where(waiting.values, last, Stage.FETCH))
 
 
-def array_states(activity: Activity) -> Steps:
-    """The array's ``State``. A wait for a stage that is idle goes to what that stage waits for."""
-    queues = activity.queues
-    work = np.array([_WORK[stage] for stage in Stage])
+def array_states(activity: Activity) -> list[Steps]:
+    """The ``State`` of each array of the job. One that has ended its share waits for the rest."""
+    ends = [max(int(q.retired.starts[-1]) for q in core.queues.values()) for core in activity.cores]
+
+    def until_all_end(states: Steps, end: int) -> Steps:
+        early = Steps(np.array([0, end]), np.array([False, end < max(ends)]))
+        return Steps.of(lambda state, rests: np.where(rests, State.CORES, state), states, early)
+
+    return list(map(until_all_end, map(_own_states, activity.cores), ends))
+
+
+def _own_states(core: CoreActivity) -> Steps:
+    """A wait for a stage that is idle goes to what that stage waits for."""
+    queues = core.queues
+    work = np.array([_WORK[stage] for stage in (*Stage, PEER)])
 
     def state(has_step: Array, may_step: Array, cause: Array) -> Array:
         return np.where(has_step, np.where(may_step, State.BUSY, State.PIPELINE), work[cause])
 
     def first_at_work(stage: Array, *passes: Array) -> Array:
-        onward = np.stack([*passes, np.full_like(stage, Stage.FETCH)])
+        onward = np.stack([*passes, np.full_like(stage, Stage.FETCH), np.full_like(stage, PEER)])
         for _ in QUEUES:
             stage = onward[stage, np.arange(len(stage))]
         return stage
 
     passes = [_passes_on(stage, queues[stage]) for stage in QUEUES]
     cause = Steps.of(first_at_work, _compute_awaits(queues[Stage.COMPUTE]), *passes)
-    return Steps.of(state, activity.has_step, activity.may_step, cause)
+    return Steps.of(state, core.has_step, core.may_step, cause)
 
 
 def _passes_on(stage: Stage, queue: QueueActivity) -> Steps:

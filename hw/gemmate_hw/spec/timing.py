@@ -59,7 +59,9 @@ LOAD_WRITE_CYCLES = 2
 """A piece of a load, as it meets its beat, to the buffer."""
 FINISH_CYCLES = 3
 """The last instruction retired, to the end of the job."""
-JOIN_CYCLES = 2
+ARBITER_CYCLES = 1
+"""An address's way through the arbiter of a shared port."""
+JOIN_CYCLES = 1
 """The first core's request for its code, to the first cycle of a follower that was idle."""
 PEER_CYCLES = 2
 """How much later a token sees another core's queue than one of its own."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from operator import itemgetter
 
+from .arbiter import Arbiter
 from .bursts import Burst
 from .events import NEVER, Events
 from .mover import Mover
@@ -21,9 +22,13 @@ class Cruise:
     """Watches for a long time in which the same transfers run, and nothing else happens."""
 
     def __init__(
-        self, events: Events, movers: Sequence[Mover], ports: Sequence[ReadPort], store: Store
+        self,
+        events: Events,
+        movers: Sequence[Mover],
+        ports: Sequence[ReadPort],
+        arbiters: Sequence[Arbiter],
     ) -> None:
-        self._events, self._movers, self._ports, self._store = events, movers, ports, store
+        self._events, self._movers, self._ports, self._arbiters = events, movers, ports, arbiters
         self._positions = self._first_positions = dict.fromkeys(movers, 0)
         self._scene: tuple[int, list[Mover]] | None = None
         self._first_cycle = 0
@@ -44,8 +49,11 @@ class Cruise:
 
     def _skip(self, measured: dict[Mover, int], elapsed: int) -> int:
         ports = [port for port in self._ports if not measured.keys().isdisjoint(port.clients)]
+        masters = {*measured, *ports}
+        arbiters = [x for x in self._arbiters if not masters.isdisjoint(x.masters)]
+        busy: list[ReadPort | Arbiter] = [*ports, *arbiters]
         cycles = min(
-            self._next_change(measured, ports) - self._events.now,
+            self._next_change(measured, busy) - self._events.now,
             *(mover.plain_bursts() * elapsed // count for mover, count in measured.items()),
         )
         skipped = {mover: round(count * cycles / elapsed) for mover, count in measured.items()}
@@ -59,15 +67,19 @@ class Cruise:
         for mover, count in skipped.items():
             mover.position += count
             mover.delay(cycles)
-        for port in ports:
-            port.delay(cycles)
+        for part in busy:
+            part.delay(cycles)
+        for part in busy:
+            part.arbitrate()
         return cycles
 
-    def _next_change(self, running: dict[Mover, int], busy_ports: list[ReadPort]) -> int:
+    def _next_change(self, running: dict[Mover, int], busy: list[ReadPort | Arbiter]) -> int:
         """The first cycle at which something that now rests is due to start."""
-        own = [port.arbitrate for port in busy_ports]
+        own = [part.arbitrate for part in busy]
+        stores = [x for x in self._movers if isinstance(x, Store) and x not in running]
         return min(
-            NEVER if self._store in running else self._store.waiting_from,
+            NEVER,
+            *(min(store.waiting_from, store.offered_from) for store in stores),
             *(cycle for cycle, _, action in self._events.alarms if action not in own),
             *(port.next_read(besides=running) for port in self._ports),
         )

@@ -10,7 +10,7 @@ from typing import Protocol
 from gemmate_hw.spec.memory import LINE_BYTES, Memory
 
 from .events import NEVER, Events
-from .host import ORIGIN_CYCLE, Host
+from .host import Host
 
 _STEPS_BETWEEN_SKIPS = 1024
 
@@ -39,7 +39,7 @@ def serve(
     price, limit = LINE_BYTES * unit, memory.credit_bytes * unit
     credit, granted, affordable = limit, 0, 0
     if host:
-        credit, granted = host.credit_bytes * unit, ORIGIN_CYCLE - 1
+        credit, granted = host.credit_bytes * unit, host.origin - 1
         affordable = granted + max(-((credit - price) // rate), 1)
     is_steady = rate <= price <= limit - rate
     """Whoever takes every line that it can afford loses no credit."""

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.memory import Memory
-from gemmate_hw.spec.timing import START_CYCLES
+from gemmate_hw.spec.timing import ARBITER_CYCLES, START_CYCLES
 from gemmate_hw.spec.traffic import Traffic
 
-ORIGIN_CYCLE = START_CYCLES + 1
-"""The job's first request is on the pins. The host's cycles count from it."""
+
+def origin_cycle(geometry: Geometry) -> int:
+    """The job's first request is on the pins. The host's cycles count from it."""
+    shared = len(geometry.port_cores[geometry.port_of(Stage.FETCH)]) > 1
+    return START_CYCLES + 1 + ARBITER_CYCLES * shared
 
 
 class Host:
@@ -16,10 +20,10 @@ class Host:
     One that ``yields`` has a lower AxQOS than every port.
     """
 
-    def __init__(self, traffic: Traffic, memory: Memory, *, yields: bool) -> None:
+    def __init__(self, traffic: Traffic, memory: Memory, origin: int, *, yields: bool) -> None:
         _, self.lines_left, due, self.credit_bytes = traffic.state(memory)
-        self.yields, self.waiting_from = yields, ORIGIN_CYCLE
-        self._traffic, self._due = traffic, ORIGIN_CYCLE + due
+        self.yields, self.origin, self.waiting_from = yields, origin, origin
+        self._traffic, self._due = traffic, origin + due
         if not self.lines_left:
             self._await_block()
 

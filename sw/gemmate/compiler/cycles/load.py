@@ -46,6 +46,11 @@ class Load(Mover):
             self._fill()
         return self._write(cycle, pieces, last)
 
+    @property
+    def rival(self) -> Rival | None:
+        """Of the burst that it takes next."""
+        return next(rival for rival, _, fills, _ in self._queued if not fills)
+
     def plain_bursts(self) -> int:
         rival = self._rivals.get(self._task.buffer)
         return 0 if rival and rival.spans else super().plain_bursts()

@@ -8,24 +8,23 @@ from dataclasses import dataclass
 from gemmate.program.marks import joint_marks, marking_cores
 from gemmate.program.program import Image, Program, image_of
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.geometry import PORT_STAGES, Buffer, Geometry, Stage
-from gemmate_hw.spec.memory import Memory, resolve_memory
+from gemmate_hw.spec.geometry import PORT_STAGES, Buffer, Geometry, Stage, port_of
+from gemmate_hw.spec.memory import resolve_memory
 from gemmate_hw.spec.traffic import Traffic
 
 from .bursts import Cutter
 from .compute import Sequencer
 from .cruise import Cruise
-from .dram import Direction, serve
+from .dram import serve
 from .events import Events
 from .fetch import Fetch
-from .host import Host
+from .host import Host, origin_cycle
 from .layers import layer_cycles
 from .load import Load
 from .mover import Mover
+from .ports import Port
 from .queues import Unit
-from .reads import ReadPort
 from .rivals import Rival
-from .store import Store
 from .stream import Streams
 
 
@@ -91,27 +90,26 @@ class _Accelerator:
     def __init__(self, image: Image, config: Config) -> None:
         geometry, memory, events = Geometry(config), resolve_memory(config.memory), Events()
         self._events, self._memory, self._streams = events, memory, Streams(events, image, config)
+        self._origin = origin_cycle(geometry)
         cutter = Cutter(geometry, self._streams.addresses.regions)
-        ports = [ReadPort(events, memory) for _ in geometry.port_stages]
+        ports = [Port(events, memory, shared=len(users) > 1) for users in geometry.port_cores]
         self.cores = [
-            _Core(events, geometry, cutter, memory, [ports[at] for at in own])
+            _Core(events, geometry, cutter, [ports[at] for at in own])
             for own in geometry.core_ports[: image.cores]
         ]
-        self._directions: list[Direction] = []
-        for index, port in enumerate(ports):
-            self._directions += [port] if port.clients else []
-            for number, core in enumerate(self.cores):
-                if geometry.port_of(Stage.STORE, number) == index:
-                    self._directions.append(core.store)
-        movers = [mover for core in self.cores for mover in core.movers.values()]
-        self._cruise = Cruise(events, movers, ports, self.cores[0].store)
+        self._directions = [direction for port in ports for direction in port.directions]
+        self._cruise = Cruise(
+            events,
+            [mover for core in self.cores for mover in core.movers.values()],
+            [reader for port in ports for reader in port.readers],
+            [arbiter for port in ports for arbiter in port.arbiters],
+        )
         self._streams.start([x.fetch for x in self.cores], [x.units for x in self.cores])
 
     def run(self, traffic: Traffic | None, qos: int) -> int:
         """The job's cycles."""
-        host = Host(traffic, self._memory, yields=qos > 0) if traffic else None
-        skip = self._cruise if len(self.cores) == 1 else int
-        serve(self._events, self._memory, self._directions, skip, host)
+        host = Host(traffic, self._memory, self._origin, yields=qos > 0) if traffic else None
+        serve(self._events, self._memory, self._directions, self._cruise, host)
         return max(self._streams.end_cycles)
 
 
@@ -123,19 +121,23 @@ class _Core:
         events: Events,
         geometry: Geometry,
         cutter: Cutter,
-        memory: Memory,
-        ports: Sequence[ReadPort],
+        ports: Sequence[Port],
     ) -> None:
         rivals = {Buffer.INPUT: Rival(), Buffer.ACC: Rival()}
-        self.store = Store(events, geometry, cutter, memory, rivals[Buffer.INPUT])
+        self.store = ports[port_of(Stage.STORE, len(ports))].store(
+            geometry, cutter, rivals[Buffer.INPUT]
+        )
         self.movers: dict[Stage, Mover] = {Stage.STORE: self.store}
         for stages, port in zip(PORT_STAGES[len(ports)], ports, strict=True):
+            if stages == (Stage.STORE,):
+                continue
+            reader = port.reader()
             for stage in stages:
                 if stage is Stage.FETCH:
-                    self.fetch = Fetch(events, geometry, port)
-                    port.clients.append(self.fetch)
+                    self.fetch = Fetch(events, geometry, reader)
+                    reader.clients.append(self.fetch)
                 elif stage is not Stage.STORE:
-                    self.movers[stage] = load = Load(events, geometry, cutter, port, rivals)
-                    port.clients.append(load)
+                    self.movers[stage] = load = Load(events, geometry, cutter, reader, rivals)
+                    reader.clients.append(load)
         self.units: dict[Stage, Unit] = {**self.movers}
         self.units[Stage.COMPUTE] = Sequencer(events, geometry, rivals[Buffer.ACC])

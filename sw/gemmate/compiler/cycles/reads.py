@@ -34,6 +34,8 @@ class ReadPort:
     def __init__(self, events: Events, memory: Memory) -> None:
         self.clients: list[Client] = []
         self.waiting_from = NEVER
+        self.offered_from = NEVER
+        """Only on a shared port does an address have to wait."""
         self._events = events
         self._latency_cycles = 1 + memory.read_latency_cycles
         self._open: deque[tuple[int, Client, Sequence[Line]]] = deque()
@@ -45,7 +47,7 @@ class ReadPort:
     def arbitrate(self) -> None:
         """Take every burst that no later request can overtake."""
         slots, clients = self._free_slots, self.clients
-        while slots:
+        while slots and self.offered_from == NEVER:
             free = slots[0] if slots[0] > self._accepted else self._accepted + 1
             cycle = NEVER
             for client in clients:
@@ -66,11 +68,14 @@ class ReadPort:
                     clients.append(clients.pop(0))
             slots.popleft()
             self._accepted = cycle
-            due = cycle + self._latency_cycles
-            if not self._open:
-                self.waiting_from = max(due, self._moved + 1)
-            self._open.append((due, chosen, chosen.requests.popleft()[1]))
+            self._send(cycle, chosen, chosen.requests.popleft()[1])
             chosen.accepted(cycle)
+
+    def _send(self, cycle: int, client: Client, lines: Sequence[Line]) -> None:
+        due = cycle + self._latency_cycles
+        if not self._open:
+            self.waiting_from = max(due, self._moved + 1)
+        self._open.append((due, client, lines))
 
     def move_line(self, cycle: int) -> None:
         _, client, lines = self._open[0]
@@ -109,10 +114,11 @@ class ReadPort:
         """Put off all that is under way."""
         if self._open:
             self.waiting_from += cycles
+        if self.offered_from < NEVER:
+            self.offered_from += cycles
         self._accepted += cycles
         self._moved += cycles
         self._taken += cycles
         self._taken_before += cycles
         delay_all(self._open, cycles)
         delay_all(self._free_slots, cycles)
-        self.arbitrate()

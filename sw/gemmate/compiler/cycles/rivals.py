@@ -23,6 +23,13 @@ class Rival:
         self._timed = self._share(after, pieces) if self.spans else after + pieces
         return self._timed
 
+    def writes_before(self, cycle: int, pieces: int) -> int:
+        """Those between the last of a load's pieces, in ``cycle``, and one so many earlier."""
+        for start, stop, writes in self.spans:
+            if start < cycle <= stop:
+                return round(pieces * writes / max(stop - start - writes, 1))
+        return 0
+
     def _share(self, after: int, pieces: int) -> int:
         while self.spans and self.spans[0][1] <= after:
             self.spans.popleft()

@@ -15,7 +15,7 @@ from .events import NEVER, Events, delay_all
 from .mover import Mover
 from .rivals import Rival
 
-_Burst: TypeAlias = tuple[int, Sequence[Line], bool, bool]
+Whole: TypeAlias = tuple[int, Sequence[Line], bool, bool]
 """When it entered its queue, its lines, and whether it retires and is marked."""
 
 
@@ -27,13 +27,15 @@ class Store(Mover):
     ) -> None:
         super().__init__(events, cutter, timing.writer_beats(geometry) + 1)  # One is on the pins.
         self.waiting_from = NEVER
+        self.offered_from = NEVER
+        """Only on a shared port does an address have to wait."""
         self.mark_cycles: list[int] = []
         self._copies = copies
         self._latency_cycles = memory.write_latency_cycles
         self._gathered = self._started = self._moved = self._answered = 0
         # A burst is whole before it starts, and open until its response. Each state has a queue.
-        self._whole: deque[_Burst] = deque()
-        self._open: deque[_Burst] = deque()
+        self._whole: deque[Whole] = deque()
+        self._open: deque[Whole] = deque()
         self._free_places, self._free_slots = deque([0] * PORT_BURSTS), deque([0] * PORT_BURSTS)
         self._line = 0
 
@@ -52,7 +54,10 @@ class Store(Mover):
 
     def delay(self, cycles: int) -> None:
         super().delay(cycles)
-        self.waiting_from += cycles
+        if self.waiting_from < NEVER:
+            self.waiting_from += cycles
+        if self.offered_from < NEVER:
+            self.offered_from += cycles
         self._gathered += cycles
         self._started += cycles
         self._moved += cycles
@@ -63,15 +68,18 @@ class Store(Mover):
     def _resume(self) -> None:
         """Gather and start every burst for which the cycle of its room is known."""
         while True:
-            if self._whole and self._free_slots:
+            if self._whole and self._free_slots and self.offered_from == NEVER:
                 gathered, lines, retires, marked = self._whole.popleft()
                 self._started = max(gathered + 1, self._started + 1, self._free_slots.popleft())
                 self._free_places.append(self._started)
-                self._open.append((self._started, lines, retires, marked))
-                if len(self._open) == 1:
-                    self._turn_to_next()
+                self._start((self._started, lines, retires, marked))
             elif not (self._free_places and self._gather()):
                 return
+
+    def _start(self, burst: Whole) -> None:
+        self._open.append(burst)
+        if len(self._open) == 1:
+            self._turn_to_next()
 
     def _gather(self) -> bool:
         if self.position == len(self.bursts) and not self._next_part():

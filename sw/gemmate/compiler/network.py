@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gemmate.graph.model import Graph
 from gemmate.program.assembler import Assembler, add_input, add_output, attach_graph, describe_layer
 from gemmate.program.handles import Handle
-from gemmate.program.program import MODES, Program
+from gemmate.program.program import APART, TOGETHER, Program
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.memory import resolve_memory
@@ -27,6 +27,8 @@ from .search.slots import Buffers
 from .team import Team
 
 MODEL_BITS = 8
+_MODE_MARGIN = 1.6
+"""A mode whose schedules take this many times the other's is not worth predicting."""
 
 
 class Plan(NamedTuple):
@@ -38,6 +40,19 @@ class Plan(NamedTuple):
     """In the order in which they run."""
     team: Team = Team()
     robust: bool = False
+
+    @property
+    def nodes(self) -> list[list[LayerPlan]]:
+        """The layers of each node, and their shares."""
+        return [list(x) for _, x in groupby(self.layers, lambda x: (x.layer.name, x.layer.kind))]
+
+    @property
+    def cycles(self) -> float:
+        """Roughly, since nodes overlap: each takes as long as its busiest core's schedules."""
+        return sum(
+            max(sum(x.cycles for x in steps if x.core == core) for core in range(self.team.cores))
+            for steps in self.nodes
+        )
 
 
 def compile_graph(
@@ -54,16 +69,15 @@ def compile_graph(
     """
     memory = resolve_memory(config.memory).contended() if robust else config.memory
     planned_for = replace(config, memory=memory)
-
-    def compiled(team: Team) -> Program:
-        plan = plan_graph(graph, planned_for, planner, team=team)
-        return emit_plan(graph, plan._replace(config=config, robust=robust))
-
-    if config.cores == 1:
-        return compiled(Team())
-    if mode:
-        return compiled(Team.of(graph, config, mode))
-    programs = (compiled(Team.of(graph, config, each)) for each in reversed(MODES))
+    teams = [Team.of(graph, config, each) for each in ([mode] if mode else (APART, TOGETHER))]
+    plans = [
+        plan_graph(graph, planned_for, planner, team=team)._replace(config=config, robust=robust)
+        for team in (teams if config.cores > 1 else [Team()])
+    ]
+    bar = _MODE_MARGIN * min(plan.cycles for plan in plans)
+    programs = [emit_plan(graph, plan) for plan in plans if plan.cycles <= bar]
+    if len(programs) == 1:
+        return programs[0]
     return min(programs, key=lambda program: predict(program, planned_for).cycles)
 
 
@@ -119,9 +133,7 @@ def _placed(
     kept |= {name: add_output(asm, port) for name, port in graph.outputs.items()}
     kept |= {name: asm.constant(values, name) for name, values in plan.places.constants.items()}
     storages = dict(kept)
-    nodes = [
-        list(steps) for _, steps in groupby(plan.layers, lambda x: (x.layer.name, x.layer.kind))
-    ]
+    nodes = plan.nodes
     uses = [dict.fromkeys(name for x in steps for name in x.layer.storages) for steps in nodes]
     last_use = {name: index for index, names in enumerate(uses) for name in names}
     for index, steps in enumerate(nodes):

@@ -21,7 +21,7 @@ from gemmate.devices.bitstream import Description
 from gemmate.devices.verilator.simulator import Simulator
 from gemmate_hw.spec.config import config_from_dict, config_to_dict
 from gemmate_hw.spec.job import DESCRIPTOR, DESCRIPTOR_BYTES, REGION
-from gemmate_hw.spec.registers import REGISTERS
+from gemmate_hw.spec.registers import BANK_BYTES, REGISTERS
 
 LINE, PAGE = 64, 4096
 CONTROL_ADDRESS = 0xA000_0000
@@ -108,8 +108,7 @@ class Buffer(np.ndarray):
         if self.owns:
             board = self._live().board
             with board.lock:
-                used = self.allocation in board.in_use and board.is_busy()
-                assert not used, "a buffer was freed under a job"
+                assert not board.uses(self.allocation), "a buffer was freed under a job"
                 board.allocations.remove(self.allocation)
             self.allocation.seen[:], self.owns = 0xDD, False
 
@@ -133,7 +132,9 @@ class Board:
         self.synchronised, self.skipped, self.written = [], None, []
         self.tamper, self.timeout_cycles, self.after_job = None, None, None
         self.clocks, self.loaded_mhz, self.rails = SimpleNamespace(fclk0_mhz=50), 99.999, RAILS
-        self.simulator, self.running, self.answers = None, False, True
+        self.simulator, self.answers, self.cores = None, True, 1
+        self.jobs = {}
+        """By core, the allocations that a job uses, until its end has been read."""
         self._attachment, self.lock = ExitStack(), threading.RLock()
         self.spans, self.in_use, self.qos = [], [], []
         """The latest job's regions and their allocations, and each job's `qos` register."""
@@ -162,10 +163,19 @@ class Board:
             "get_rails": self._get_rails,
         }
 
-    def is_busy(self):
+    @property
+    def running(self):
+        return bool(self.jobs)
+
+    def is_busy(self, core=None):
+        if core is None:
+            return any(map(self.is_busy, range(self.cores)))
         with self.lock:
-            status = self.simulator.read(REGISTERS["status"].offset)
+            status = self.simulator.read(core * BANK_BYTES + REGISTERS["status"].offset)
         return bool(REGISTERS["status"].layout.unpack(status)["busy"])
+
+    def uses(self, allocation):
+        return any(allocation in used and self.is_busy(core) for core, used in self.jobs.items())
 
     def synchronise(self, kind, allocation, action):
         if len(self.synchronised) != self.skipped:
@@ -196,7 +206,8 @@ class Board:
         held = json.loads(data[data.index(b'{"config"') :])
         self._attachment.close()
         self.simulator = Simulator(config_from_dict(held["config"]), Path(held["library"]))
-        self._locked_mhz, self.tamper, self.running = self.clocks.fclk0_mhz, None, False
+        self._locked_mhz, self.tamper, self.jobs = self.clocks.fclk0_mhz, None, {}
+        self.cores = held["config"]["cores"]
         self._locked_at = time.monotonic() + LOCK_SECONDS
         self.counts["downloads"] += 1
 
@@ -215,13 +226,14 @@ class Board:
             assert time.monotonic() >= self._locked_at, "the design is in reset, and never answers"
             assert self.clocks.fclk0_mhz == self._locked_mhz, "the MMCM may have lost its lock"
             self.simulator.pause(ACCESS_CYCLES)
-            return NAMES[offset]
+            return NAMES[offset % BANK_BYTES]
 
         def read(offset=0):
             with self.lock:
                 name, value = access(offset), self.simulator.read(offset)
-                if self.running and name == "jobs_ended" and not self.is_busy():
-                    self._end_job()
+                core = offset // BANK_BYTES
+                if core in self.jobs and name == "jobs_ended" and not self.is_busy(core):
+                    self._end_job(core)
             return self.tamper(name, value) if self.tamper else value
 
         def write(offset, data):
@@ -230,29 +242,33 @@ class Board:
             with self.lock:
                 self.written.append(name := access(offset))
                 if name == "job":
-                    self._start_job((data - self.base) % (1 << 32))
+                    self._start_job(offset // BANK_BYTES, (data - self.base) % (1 << 32))
                 self.simulator.write(offset, data)
 
         return SimpleNamespace(read=read, write=write)
 
-    def _start_job(self, offset):
+    def _start_job(self, core, offset):
         words = self.dram[offset:][4 * DESCRIPTOR.words : DESCRIPTOR_BYTES].reshape(
             -1, 4 * REGION.words
         )
         regions = (REGION.unpack(int.from_bytes(row.tobytes(), "little")) for row in words)
         self.spans = [(x["base"] - self.base, x["size_bytes"]) for x in regions if x["size_bytes"]]
-        starts = [offset, *(start for start, _ in self.spans)]
+        head = self.dram[offset:][: 4 * DESCRIPTOR.words].tobytes()
+        code = DESCRIPTOR.unpack(int.from_bytes(head, "little"))["code_address"] - self.base
+        starts = [offset, code, *(start for start, _ in self.spans)]
+        bank = core * BANK_BYTES
+        self.qos.append(self.simulator.read(bank + REGISTERS["qos"].offset))
+        if not self.is_busy():
+            self._attachment.close()
+            dram = self.dram if self.answers else self.dram[:0]
+            self._attachment.enter_context(self.simulator.attached(dram, self.base))
+        timeout_cycles = self.timeout_cycles or 1 << 20
+        self.simulator.write(bank + REGISTERS["timeout_cycles"].offset, timeout_cycles)
         self.in_use = [x for x in self.allocations if any(map(x.holds, starts))]
-        self.qos.append(self.simulator.read(REGISTERS["qos"].offset))
-        self._attachment.close()
-        dram = self.dram if self.answers else self.dram[:0]
-        self._attachment.enter_context(self.simulator.attached(dram, self.base))
-        self.simulator.write(REGISTERS["timeout_cycles"].offset, self.timeout_cycles or 1 << 20)
-        self.running = True
+        self.jobs[core] = self.in_use
 
-    def _end_job(self):
-        self.running = False
-        for allocation in self.in_use:  # Another thread may be writing the rest.
+    def _end_job(self, core):
+        for allocation in self.jobs.pop(core):  # Another thread may be writing the rest.
             allocation.write_back()
         if self.after_job:
             self.after_job()

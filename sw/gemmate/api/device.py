@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gemmate.compiler.matmul import compile_matmul
 from gemmate.devices.backend import Backend, Progress, Qos
+from gemmate.devices.job_queue import CLOSED, MAX_PENDING, JobQueue
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
@@ -15,16 +17,19 @@ from gemmate_hw.spec.errors import GemmateError
 
 from .arguments import PathLike, as_config, check_program
 from .backends import check_device_name, check_hardware, open_backend
+from .futures import MAX_KEPT, Job, span_cycles, submit
 from .result import Result, result_of
 
 
 class Device:
-    """An accelerator that runs one job at a time. Get one from :func:`open_device`."""
+    """An accelerator, which any thread may use. Get one from :func:`open_device`."""
 
     def __init__(self, backend: Backend, progress: Progress | None) -> None:
         self._backend: Backend | None = backend
         self._config = backend.config
         self._progress = progress
+        self._queue, self._owner = JobQueue(backend, MAX_KEPT), object()
+        weakref.finalize(self, self._queue.retire).atexit = False
 
     @property
     def config(self) -> Config:
@@ -41,6 +46,7 @@ class Device:
     ) -> Result:
         """Run a program on arrays with the names, shapes and types of ``program.inputs``.
 
+        It waits for the jobs submitted so far, and then has the device to itself.
         With ``check``, all of DRAM must end as on the golden device. If it does not, the error
         names the first instruction that goes wrong. With ``power``, a board that has power rails
         then repeats the job for some seconds, to measure its energy.
@@ -50,9 +56,10 @@ class Device:
         check_hardware(program.config, self._config)
         started = image_of(program).interface.start(inputs)
         execute = backend.check if check else backend.execute
-        execution = execute(program, started.arrays, self._progress)
-        metered = power and backend.power_rails
-        drawn = backend.measure_power(program, started.arrays) if metered else None
+        with self._queue.exclusive():
+            execution = execute(program, started.arrays, self._progress)
+            metered = power and backend.power_rails
+            drawn = backend.measure_power(program, started.arrays) if metered else None
         for rail, watts in drawn.rails.items() if drawn else ():
             if watts <= 0:  # PYNQ gives 0 for a sensor that it cannot read.
                 warnings.warn(
@@ -60,27 +67,45 @@ class Device:
                 )
         return result_of(program, started, execution, drawn)
 
+    def submit(self, program: Program, inputs: Mapping[str, Any]) -> Job:
+        """Queue a job, and give a future of its result. It runs once its inputs and cores are free.
+
+        An input may be an earlier future's ``output(name)``. With too many jobs pending, this
+        waits for one to end.
+        """
+        self._open_backend()
+        check_program(program)
+        check_hardware(program.config, self._config)
+        return submit(self._queue, self._owner, program, inputs, self._progress)
+
     def matmul(self, a: Any, b: Any) -> Array:
         """``a @ b`` for integer arrays, with ``b`` as the weights. It is exact, or refused."""
         self._open_backend()
         job = compile_matmul(a, b, self._config)
         return job.product(self.run(job.program, job.inputs).outputs)
 
-    def close(self) -> None:
-        """Release the device. Closing it again does nothing."""
-        backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.close()
+    def close(self, *, cancel: bool = False) -> None:
+        """Wait for the pending jobs, or ``cancel`` them, and release the device.
+
+        Ctrl-C cancels them too. Closing it again does nothing.
+        """
+        try:
+            self._queue.close(cancel=cancel)
+        finally:
+            if self._queue.is_closed:
+                backend, self._backend = self._backend, None
+                if backend is not None:
+                    backend.close()
 
     def __enter__(self) -> Device:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close(cancel=kind is not None)
 
     def _open_backend(self) -> Backend:
         if self._backend is None:
-            raise GemmateError("the device is closed")
+            raise GemmateError(CLOSED)
         return self._backend
 
 
@@ -111,3 +136,17 @@ def open_device(
 
 def backend_of(device: Device) -> Backend:
     return device._open_backend()
+
+
+def run_together(
+    device: Device, jobs: Iterable[tuple[Program, Mapping[str, Any]]]
+) -> tuple[list[Result], int]:
+    """On `verilator`, the results, and the cycles from the first start to the last end.
+
+    All the jobs are queued before one starts, so every figure is the same each time.
+    """
+    if len(jobs := list(jobs)) > MAX_PENDING:
+        raise GemmateError(f"{len(jobs):,} jobs; at most {MAX_PENDING} can be pending")
+    with device._queue.exclusive():
+        futures = [device.submit(program, inputs) for program, inputs in jobs]
+    return [future.result() for future in futures], span_cycles(futures)

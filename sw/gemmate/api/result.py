@@ -38,10 +38,18 @@ class Result:
     """The model's nodes that ran on the host, other than to convert its inputs and outputs."""
     power: Power | None = None
     """What a board's rails gave, if that was asked for."""
+    core: int = 0
+    """The first of the cores that it ran on."""
+    on_device: tuple[str, ...] = ()
+    """The inputs that it read where an earlier job had left them."""
 
 
 def result_of(
-    program: Program, started: Started, execution: Execution, power: Power | None = None
+    program: Program,
+    started: Started,
+    execution: Execution,
+    power: Power | None = None,
+    on_device: tuple[str, ...] = (),
 ) -> Result:
     layers, interface = image_of(program).layers, image_of(program).interface
     spent = () if execution.cycles is None else layer_cycles(layers, execution.mark_cycles)
@@ -49,6 +57,8 @@ def result_of(
         outputs=interface.finish(started, execution.outputs),
         host_ops=interface.host_ops,
         power=power,
+        core=execution.core,
+        on_device=on_device,
         cycles=execution.cycles,
         counters=execution.counters,
         layers=tuple(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from gemmate.program.program import MODES
 from gemmate.serving.http.limits import TOKEN_VARIABLE, Limits
 from gemmate_hw.spec.config import Config
 
@@ -59,6 +60,12 @@ _DAY_MS = 86_400_000
 @click.option(
     "--qos", metavar="N[,N...]", help="The memory ports' AxQOS, for verilator and pynq. Default: 0."
 )
+@click.option(
+    "--mode",
+    type=click.Choice(MODES),
+    help="Whether a device's cores work as one worker, or as one each. "
+    "Default: apart if every program in DIR takes one core.",
+)
 @click.option("--exclusive", is_flag=True, help="Never load a model while an inference runs.")
 @click.option(
     "--timeout-ms",
@@ -97,6 +104,7 @@ def command(
     device_mib: int | None,
     bitstream: Path | None,
     qos: str | None,
+    mode: str | None,
     exclusive: bool,
     timeout_ms: int | None,
     queue: int,
@@ -126,6 +134,7 @@ def command(
         bitstream=bitstream,
         qos=levels,
         exclusive=exclusive,
+        mode=mode,
         host=host,
         port=port,
         token=token,

@@ -15,6 +15,7 @@ from gemmate_hw.spec.geometry import Stage
 from gemmate_hw.spec.registers import CAUSES, MAX_QOS, Cause
 from gemmate_hw.spec.traffic import Traffic
 
+from .engine import Engine
 from .power import Power
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -32,6 +33,10 @@ class Execution:
     cycles: int | None = None
     counters: dict[str, int] = field(default_factory=dict)
     mark_cycles: tuple[int, ...] = ()
+    core: int = 0
+    """The first that it took."""
+    start_cycle: int | None = None
+    """Of a queued job in a simulation: when it was started, on the simulator's clock."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,10 @@ class Backend(ABC):
     ) -> Execution:
         """Like ``execute``, but raise :class:`Mismatch` unless DRAM ends as the golden device's."""
 
+    @abstractmethod
+    def engine(self) -> Engine:
+        """What a job queue runs its jobs on. Close it before the backend."""
+
     def measure_power(
         self, program: Program, inputs: Mapping[str, Array], progress: Progress | None = None
     ) -> Power:
@@ -135,8 +144,8 @@ class Backend(ABC):
     def load(self, program: Program) -> None:  # noqa: B027
         """Keep a program in the device's memory until it is evicted.
 
-        One other thread may load and evict while a job runs. A simulation has nothing to do: each
-        of its jobs gets a new DRAM.
+        One other thread may load and evict while a job runs. A simulation has nothing to do:
+        copying a program takes none of its cycles.
         """
 
     def evict(self, program: Program) -> None:  # noqa: B027

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from gemmate_hw.spec.bitfields import WORD_BITS
 from gemmate_hw.spec.config import Config
@@ -54,6 +55,10 @@ class JobReport:
     counters: dict[str, int]
     mark_cycles: tuple[int, ...]
     follower_marks: tuple[tuple[int, ...], ...] = ()
+
+
+Steps: TypeAlias = Generator[int, None, JobReport]
+"""A job under way. It yields the most cycles that may pass before its next step."""
 
 
 @dataclass
@@ -142,6 +147,23 @@ class Driver:
         self._write("job", descriptor_address % _WRAP)
 
     def run(
+        self, descriptor_address: int, *, marks: int, on_poll: Callable[[int], None], **options: Any
+    ) -> JobReport:
+        """Run a job to its end. The arguments are those of :meth:`steps`."""
+        return self.complete(
+            self.steps(descriptor_address, marks=marks, on_poll=on_poll, **options)
+        )
+
+    def complete(self, steps: Steps) -> JobReport:
+        with closing(steps):
+            try:
+                while True:
+                    self._port.pause(next(steps))
+            except StopIteration as end:
+                report: JobReport = end.value
+                return report
+
+    def steps(
         self,
         descriptor_address: int,
         *,
@@ -150,18 +172,18 @@ class Driver:
         follower_marks: Sequence[int] = (),
         unseen_bytes: int = 0,
         limit_cycles: int | None = None,
-    ) -> JobReport:
-        """On settled hardware, run a job that records ``marks`` marks to its end.
+    ) -> Steps:
+        """On settled cores, start a job that records ``marks`` marks, and follow it to its end.
 
         ``follower_marks`` says the same of each further core that it takes, and ``unseen_bytes``
         is :func:`unseen_bytes` of its instructions. A job that is still busy after
         ``limit_cycles`` is stopped. ``on_poll`` hears how many instructions have retired.
-        However this ends, Ctrl-C included, the hardware is left idle if the memory lets it be.
+        However this ends, Ctrl-C included, the cores are left idle if the memory lets them be.
         """
         try:
             self.start(descriptor_address)
             tallies = [_Tally(count) for count in (marks, *follower_marks)]
-            report = self._watch(tallies, on_poll, unseen_bytes, limit_cycles)
+            report = yield from self._watch(tallies, on_poll, unseen_bytes, limit_cycles)
             if self._fields("status")["fault"]:
                 raise self.fault()
         except BaseException:
@@ -210,15 +232,15 @@ class Driver:
         on_poll: Callable[[int], None],
         unseen_bytes: int,
         limit_cycles: int | None,
-    ) -> JobReport:
+    ) -> Steps:
         patience_cycles = self._patience_cycles + _SLOWEST_CYCLES_PER_BYTE * unseen_bytes
         job = self._read("jobs_queued")
-        quiet_cycles = 0
+        quiet_cycles = seen_cycles = 0
         while True:
             # At most one mark is made a cycle, so a short pause cannot lose one.
             crowded = any(x.marks - len(x.mark_cycles) > MARK_DEPTH for x in tallies)
             pause_cycles = MARK_DEPTH // 2 if crowded else _POLL_CYCLES
-            self._port.pause(pause_cycles)
+            yield pause_cycles
             ended = self._read("jobs_ended") == job
             moved = [
                 self._update(member, tally)
@@ -232,10 +254,13 @@ class Driver:
                 return JobReport(self._cycles(), counters, marks, tuple(followers))
             if self._fields("irq_status")["timeout"]:  # No job ends while a burst is open.
                 raise self.fault()
+            before, seen_cycles = seen_cycles, self._cycles()
+            if 0 < seen_cycles - before < pause_cycles:  # Another core's job cut the pause short.
+                pause_cycles = seen_cycles - before
             quiet_cycles = 0 if any(moved) else quiet_cycles + pause_cycles
             if quiet_cycles >= patience_cycles:
                 raise Hang(f"nothing has moved for {quiet_cycles:,} cycles")
-            if limit_cycles is not None and self._cycles() > limit_cycles:
+            if limit_cycles is not None and seen_cycles > limit_cycles:
                 raise Hang(f"the job timed out: it was still busy after {limit_cycles:,} cycles")
             on_poll(sum(tally.retired for tally in tallies))
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from gemmate.program.elements import elements_of
-from gemmate.program.program import Program
+from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
@@ -17,6 +17,7 @@ from gemmate_hw.spec.isa import Compute, Opcode, Transfer, Wait
 from gemmate_hw.spec.registers import Cause
 
 from .backend import Backend, Execution, Fault, Progress
+from .engine import Ended, Engine, Order
 from .golden_compute import CHUNK_ITEMS, Datapath, Stop, addresses, chunks
 from .golden_job import Job
 from .layout import Layout
@@ -120,8 +121,46 @@ class GoldenBackend(Backend):
     ) -> Execution:
         raise GemmateError("a check compares a device with `golden`, so it needs another device")
 
+    def engine(self) -> Engine:
+        return _Engine(self)
+
     def close(self) -> None:
         """It holds nothing but memory."""
+
+
+class _Engine(Engine):
+    """With no time to share, it runs one job after another."""
+
+    def __init__(self, backend: GoldenBackend) -> None:
+        self._backend = backend
+        self._orders: list[Order] = []
+        self._kept: dict[int, dict[str, Array]] = {}
+
+    def start(self, order: Order, place: int) -> None:
+        self._orders.append(order)
+
+    def poll(self) -> Ended:
+        order = self._orders.pop()
+        ports, inputs = image_of(order.program).ports("input"), dict(order.arrays)
+        try:
+            for name, (job, output) in order.links.items():
+                held = self._kept[job][output].ravel().view(ports[name].device_dtype)
+                inputs[name] = held.reshape(ports[name].device_shape)
+            execution = self._backend.execute(order.program, inputs, order.progress)
+        except BaseException as error:
+            return [(order.number, error)]
+        if order.keep:
+            self._kept[order.number] = execution.outputs
+        return [(order.number, execution)]
+
+    def holds(self, job: int) -> bool:
+        return job in self._kept
+
+    def drop(self, job: int) -> None:
+        self._kept.pop(job, None)
+
+    def close(self) -> None:
+        self._kept.clear()
 
 
 def _require_inside(task: Transfer, bounds: tuple[int, int], size: int, cause: Cause) -> None:

@@ -14,7 +14,7 @@ from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.isa import Transfer
 
 from .backend import Execution, Progress
-from .driver import Driver, JobReport, unseen_bytes
+from .driver import Driver, JobReport, Steps, unseen_bytes
 
 # Each is several times the worst that a working board should show.
 _START_CYCLES = 1 << 24
@@ -47,14 +47,17 @@ class Job:
         )
 
     def run(self, driver: Driver, descriptor_address: int, progress: Progress | None) -> JobReport:
-        """Run it on settled hardware. The report has one mark for each layer that has any."""
+        return driver.complete(self.steps(driver, descriptor_address, progress))
+
+    def steps(self, driver: Driver, descriptor_address: int, progress: Progress | None) -> Steps:
+        """On settled cores. The report has one mark for each layer that has any."""
 
         def on_poll(retired: int) -> None:
             if progress:
                 progress(retired, self.tasks)
 
         counts = Counter(chain.from_iterable(self.marking))
-        report = driver.run(
+        report = yield from driver.steps(
             descriptor_address,
             marks=counts[0],
             follower_marks=[counts[core] for core in range(1, self.cores)],

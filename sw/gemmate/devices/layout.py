@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from copy import copy
 
 import numpy as np
@@ -36,11 +36,14 @@ class Layout:
             )
         self._notify = notify
 
-    def moved(self, base: int, region_addresses: Sequence[int]) -> Layout:
-        """The descriptor and the code at ``base``, and each region where it is said to be."""
+    def moved(
+        self, base: int, region_addresses: Sequence[int], code_address: int | None = None
+    ) -> Layout:
+        """The descriptor at ``base``, and the rest where it is said to be, or else after that."""
         layout = copy(self)
         layout.base = layout.descriptor_address = base
-        layout.code_address += base - self.base
+        usual = self.code_address + base - self.base
+        layout.code_address = usual if code_address is None else code_address
         layout.region_addresses = list(region_addresses)
         return layout
 
@@ -64,8 +67,14 @@ class Layout:
 
     def write_code(self, dram: Array, *streams: bytes) -> None:
         """Write the descriptor and the cores' streams: the program's, or some no longer."""
+        for address, stream in zip(self.write_descriptor(dram, streams), streams, strict=True):
+            self._write(dram, address, stream)
+
+    def write_descriptor(self, dram: Array, streams: Sequence[bytes]) -> list[int]:
+        """Gives where each stream must be."""
         sizes = [len(stream) for stream in streams]
-        addresses = job_addresses(self.descriptor_address, sizes, ()).streams
+        offsets = job_addresses(0, sizes, ()).streams
+        addresses = [self.code_address + offset - offsets[0] for offset in offsets]
         descriptor = pack_descriptor(
             fingerprint=self._image.fingerprint,
             code_address=self.code_address,
@@ -75,16 +84,17 @@ class Layout:
             notify=self._notify,
         )
         self._write(dram, self.descriptor_address, descriptor)
-        for address, stream in zip(addresses, streams, strict=True):
-            self._write(dram, address, stream)
+        return addresses
 
-    def write_inputs(self, dram: Array, inputs: Mapping[str, Array]) -> None:
-        """Write each input, which must have the device's shape and type."""
-        names = list(self._image.ports("input"))
+    def write_inputs(
+        self, dram: Array, inputs: Mapping[str, Array], placed: Container[str] = ()
+    ) -> None:
+        """Write each input but those already ``placed``, in the device's shape and type."""
+        names = [name for name in self._image.ports("input") if name not in placed]
         if set(inputs) != set(names):
             raise GemmateError(f"got the inputs {list(inputs)}; the program takes {names}")
         for address, region in self._placed:
-            if region.port and region.kind == "input":
+            if region.port and region.kind == "input" and region.port.name in names:
                 array = inputs[region.port.name]
                 dtype, shape = np.dtype(region.port.device_dtype), region.port.device_shape
                 if (array.dtype, array.shape) != (dtype, shape):

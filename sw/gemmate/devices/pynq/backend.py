@@ -21,9 +21,11 @@ from gemmate.devices.backend import (
     Qos,
     qos_levels,
 )
+from gemmate.devices.banks import Banks
 from gemmate.devices.bitstream import Bitstream
 from gemmate.devices.check.report import explain
-from gemmate.devices.driver import Driver, JobReport, Stuck
+from gemmate.devices.driver import JobReport, Stuck
+from gemmate.devices.engine import Engine
 from gemmate.devices.golden import GoldenCore
 from gemmate.devices.job import Job, execution_of
 from gemmate.devices.layout import Layout
@@ -33,6 +35,7 @@ from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.job import DESCRIPTOR_BYTES, relocate_descriptor
 from gemmate_hw.spec.traffic import Traffic
 
+from .engine import BankEngine
 from .fabric import Fabric
 from .library import import_pynq
 from .memory import BoardMemory
@@ -57,7 +60,7 @@ class PynqBackend(Backend):
         self._memory = BoardMemory(Pool(pynq, self.config.address_bits))
         self._fabric = Fabric(pynq, bitstream)
         try:
-            self._driver = Driver(self._fabric, self.config)
+            self._banks = Banks(self._fabric, self.config)
             self.set_qos(self._qos)
         except BaseException:
             self._fabric.close()
@@ -68,6 +71,13 @@ class PynqBackend(Backend):
     ) -> Execution:
         self.settle()
         return self._run(program, inputs, progress)
+
+    def engine(self) -> Engine:
+        def settle() -> Banks:
+            self.settle()
+            return self._banks
+
+        return BankEngine(self.config.cores, self._memory, settle)
 
     def contend(
         self, program: Program, inputs: Mapping[str, Array], traffic: Traffic, qos: int = 0
@@ -85,7 +95,7 @@ class PynqBackend(Backend):
     def set_qos(self, levels: Sequence[int]) -> None:
         self._qos = tuple(levels)
         self._fabric.pass_qos(any(levels))
-        self._driver.set_qos(levels)
+        self._banks.set_qos(levels)
 
     def capacity_bytes(self, limit_bytes: int) -> int:
         return min(int(self._memory.free_bytes(2 * limit_bytes) * _LOADED_SHARE), limit_bytes)
@@ -143,7 +153,7 @@ class PynqBackend(Backend):
         moved = relocate_descriptor(head, address - base)
         buffer[:DESCRIPTOR_BYTES] = np.frombuffer(moved, np.uint8)
         flush(buffer)
-        report = job.run(self._driver, address, progress)
+        report = job.run(self._banks.drivers[0], address, progress)
         invalidate(buffer)
         dram[:] = buffer[: len(dram)]
         if dram[:DESCRIPTOR_BYTES].tobytes() == moved:  # Else a stray write must show.
@@ -153,7 +163,7 @@ class PynqBackend(Backend):
     def settle(self) -> None:
         """Leave the hardware idle. Only then can memory be given back."""
         try:
-            self._driver.settle()
+            self._banks.settle()
         except Stuck as stuck:
             if stuck.ports:  # A reset in mid-burst can wedge the processor's port for good.
                 raise Lost(
@@ -171,7 +181,9 @@ class PynqBackend(Backend):
         cue: Callable[[], None] | None = None,
     ) -> Execution:
         try:
-            execution = self._memory.take(program).run(self._driver, inputs, progress, cue)
+            execution = self._memory.take(program).run(
+                self._banks.drivers[0], inputs, progress, cue
+            )
         except BaseException:
             if self._is_idle():  # Else its memory stays taken until the hardware settles.
                 self._memory.release()
@@ -181,14 +193,14 @@ class PynqBackend(Backend):
 
     def _is_idle(self) -> bool:
         with suppress(Stuck):
-            self._driver.settle()
+            self._banks.settle()
             return True
         return False
 
     def _reprogram(self) -> None:
         """DRAM, and so each resident program, is left as it is."""
         self._fabric.program()
-        self._driver = Driver(self._fabric, self.config)
+        self._banks = Banks(self._fabric, self.config)
         self.set_qos(self._qos)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from gemmate.devices.bitstream import Bitstream
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.registers import CONTROL_ADDRESS_BITS, REGISTERS
+from gemmate_hw.spec.registers import BANK_BYTES, CONTROL_ADDRESS_BITS, REGISTERS
 
 from .library import blaming_pynq
 
@@ -121,7 +121,9 @@ class Fabric:
         """It polls: PYNQ's wait for an interrupt has no timeout, and needs an event loop."""
         seconds = max(cycles / self._description.config.clock_mhz / 1e6, _LEAST_PAUSE_SECONDS)
         end = time.perf_counter() + seconds
-        while not self.read(REGISTERS["irq_status"].offset) and time.perf_counter() < end:
+        banks = range(self._description.config.cores)
+        offsets = [core * BANK_BYTES + REGISTERS["irq_status"].offset for core in banks]
+        while not any(map(self.read, offsets)) and time.perf_counter() < end:
             time.sleep(_NAP_SECONDS)
 
     def power_meter(self) -> Callable[[], dict[str, float]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmate.devices.engine import NoRoom
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import AXI_PAGE_BYTES
 
@@ -40,11 +41,11 @@ class Pool:
             raise
         return buffers
 
-    def refusal(self, sizes_bytes: Sequence[int], cause: Exhausted) -> GemmateError:
+    def refusal(self, sizes_bytes: Sequence[int], cause: Exhausted) -> NoRoom:
         """Why buffers of these sizes cannot be had."""
         needed = allocated_bytes(sizes_bytes)
         found = self.largest_bytes(needed)
-        return GemmateError(
+        return NoRoom(
             f"the program needs {needed:,} bytes of contiguous memory, and "
             f"{found:,} are free; enlarge the pool with the kernel's `cma=` option"
             + ("" if found else f". Or the pool is not the cause: PYNQ says {cause}")

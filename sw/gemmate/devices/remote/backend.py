@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import asdict
 from http import HTTPStatus
 from pathlib import Path
@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from gemmate.devices.backend import Backend, Contended, Execution, Lost, Progress, qos_levels
 from gemmate.devices.bitstream import Bitstream, read_files
+from gemmate.devices.engine import Engine
 from gemmate.devices.power import Power
 from gemmate.program.program import Image, Program, image_of
 from gemmate_hw.spec.arithmetic import Array
@@ -23,6 +24,7 @@ from gemmate_hw.spec.traffic import Traffic
 
 from . import wire
 from .client import Client, Query, Refused, Reply
+from .engine import RemoteEngine
 
 _T = TypeVar("_T")
 _UPLOADS = 8
@@ -66,6 +68,30 @@ class RemoteBackend(Backend):
     ) -> Execution:
         return self._job(wire.CHECK, program, inputs, _execution, progress)
 
+    def engine(self) -> Engine:
+        return RemoteEngine(self, self._client)
+
+    def share(
+        self,
+        program: Program,
+        inputs: Mapping[str, Array],
+        progress: Progress | None,
+        linked: Container[str] = (),
+        **options: object,
+    ) -> tuple[Execution, bool]:
+        """Run a job beside others. It also says whether the agent has kept the outputs."""
+
+        def read(program: Program, reply: Reply) -> tuple[Execution, bool]:
+            return _execution(program, reply), bool(reply.result["kept"])
+
+        return self._job(wire.SUBMIT, program, inputs, read, progress, linked, **options)
+
+    def introduce(self, program: Program) -> None:
+        """Send a program, unless the agent has it."""
+        self._naming(
+            program, lambda x: self._client.ask("POST", wire.FIND, lambda _: None, query=x)
+        )
+
     def measure_power(
         self, program: Program, inputs: Mapping[str, Array], progress: Progress | None = None
     ) -> Power:
@@ -81,7 +107,7 @@ class RemoteBackend(Backend):
             return Contended(_execution(program, reply), blocks)
 
         qos_levels(qos, self.config.memory_ports)
-        return self._job(wire.CONTEND, program, inputs, read, None, **asdict(traffic), qos=qos)
+        return self._job(wire.CONTEND, program, inputs, read, None, (), **asdict(traffic), qos=qos)
 
     def close(self) -> None:
         """The agent keeps the programs, for the next client."""
@@ -121,9 +147,10 @@ class RemoteBackend(Backend):
         inputs: Mapping[str, Array],
         read: Callable[[Program, Reply], _T],
         progress: Progress | None,
-        **options: int,
+        linked: Container[str] = (),
+        **options: object,
     ) -> _T:
-        body = self._within_limit("the input", wire.pack_arrays(program, "input", inputs))
+        body = self._within_limit("the input", wire.pack_arrays(program, "input", inputs, linked))
 
         def ask(naming: Query) -> _T:
             return self._client.ask(
@@ -179,4 +206,6 @@ def _execution(program: Program, reply: Reply) -> Execution:
         None if said["cycles"] is None else int(said["cycles"]),
         {str(name): int(count) for name, count in said["counters"].items()},
         tuple(map(int, said["mark_cycles"])),
+        int(said["core"]),
+        None if said["start_cycle"] is None else int(said["start_cycle"]),
     )

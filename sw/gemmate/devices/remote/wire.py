@@ -6,6 +6,10 @@ other is gone. The last line has ``error`` or ``result``, and a job's outputs fo
 
 A job's inputs and outputs are bare bytes, one region after another: the program gives their sizes.
 
+A job that is submitted shares the device with others; any other has it to itself. A client may open
+a session, and leave that request's connection open. Until it closes, the agent can keep a submitted
+job's outputs under the job's number, for later jobs to link to, until the client frees them.
+
 A server takes a lease, and leaves that request's connection open. Until it closes, the server can
 load programs into numbered slots, run them by their slot, and evict them. It can also have the
 agent keep a file for its loads, until it drops that. The agent closes the connection if the lease
@@ -17,14 +21,15 @@ from __future__ import annotations
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from http.client import HTTPResponse
 from typing import IO, Any, Literal
 
 import numpy as np
 
 from gemmate.devices.backend import Fault, Hang, Lost, Mismatch
-from gemmate.program.program import Program, Region, image_of
+from gemmate.graph.ports import Port
+from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import Stage
@@ -43,6 +48,10 @@ RUN = "/v1/run"
 CHECK = "/v1/check"
 POWER = "/v1/power"
 CONTEND = "/v1/contend"
+SUBMIT = "/v1/submit"
+FIND = "/v1/find"
+SESSION = "/v1/session"
+FREE = "/v1/free"
 LEASE = "/v1/lease"
 LOAD = "/v1/load"
 EVICT = "/v1/evict"
@@ -83,20 +92,23 @@ def kept_bytes(program: Program) -> int:
     return len(image.constants) + _TASK_BYTES * len(image.tasks)
 
 
-def ports_bytes(program: Program, side: _Side) -> int:
-    return sum(region.size_bytes for region in _regions(program, side))
+def ports_bytes(program: Program, side: _Side, linked: Container[str] = ()) -> int:
+    return sum(size_bytes for _, size_bytes in _ports(program, side, linked))
 
 
-def pack_arrays(program: Program, side: _Side, arrays: Mapping[str, Array]) -> bytes:
-    return b"".join(arrays[name].tobytes() for name in image_of(program).ports(side))
+def pack_arrays(
+    program: Program, side: _Side, arrays: Mapping[str, Array], linked: Container[str] = ()
+) -> bytes:
+    return b"".join(arrays[port.name].tobytes() for port, _ in _ports(program, side, linked))
 
 
-def read_arrays(program: Program, side: _Side, file: IO[bytes] | HTTPResponse) -> dict[str, Array]:
+def read_arrays(
+    program: Program, side: _Side, file: IO[bytes] | HTTPResponse, linked: Container[str] = ()
+) -> dict[str, Array]:
     """Raises ``EOFError`` if the file ends first."""
     arrays = {}
-    ports = image_of(program).ports(side).values()
-    for port, region in zip(ports, _regions(program, side), strict=True):
-        if len(data := file.read(region.size_bytes)) < region.size_bytes:
+    for port, size_bytes in _ports(program, side, linked):
+        if len(data := file.read(size_bytes)) < size_bytes:
             raise EOFError
         arrays[port.name] = np.frombuffer(data, port.device_dtype).reshape(port.device_shape)
     return arrays
@@ -105,7 +117,7 @@ def read_arrays(program: Program, side: _Side, file: IO[bytes] | HTTPResponse) -
 def error_to_json(error: GemmateError) -> dict[str, Any]:
     line: dict[str, Any] = {"error": str(error)}
     if isinstance(error, Fault):
-        line["fault"] = [error.cause, error.stage, error.index, error.ports]
+        line["fault"] = [error.cause, error.stage, error.index, error.ports, error.core]
     for name, kind in _ERRORS.items():
         if isinstance(error, kind):
             line["kind"] = name
@@ -115,10 +127,11 @@ def error_to_json(error: GemmateError) -> dict[str, Any]:
 def error_from_json(line: Mapping[str, Any]) -> GemmateError:
     """A failure of the hardware keeps its type, for those who try another plan after one."""
     if "fault" in line:
-        cause, stage, index, ports = line["fault"]
-        return Fault(Cause(cause), Stage(stage), index, list(map(str, ports)))
+        cause, stage, index, ports, core = line["fault"]
+        return Fault(Cause(cause), Stage(stage), index, list(map(str, ports)), int(core))
     return _ERRORS.get(line.get("kind", ""), GemmateError)(str(line["error"]))
 
 
-def _regions(program: Program, side: _Side) -> list[Region]:
-    return [region for region in image_of(program).regions if region.kind == side]
+def _ports(program: Program, side: _Side, linked: Container[str]) -> list[tuple[Port, int]]:
+    regions = (region for region in image_of(program).regions if region.kind == side)
+    return [(x.port, x.size_bytes) for x in regions if x.port and x.port.name not in linked]

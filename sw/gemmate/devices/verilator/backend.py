@@ -9,16 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from gemmate.devices.backend import Backend, Contended, Execution, Fault, Hang, Mismatch, Progress
+from gemmate.devices.banks import Banks
 from gemmate.devices.check.report import explain
-from gemmate.devices.driver import Driver
+from gemmate.devices.engine import Engine
 from gemmate.devices.golden import GoldenCore
 from gemmate.devices.job import Job, execution_of
 from gemmate.devices.layout import Layout
+from gemmate.devices.pynq.engine import BankEngine
+from gemmate.devices.pynq.memory import BoardMemory
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.traffic import Traffic
 
+from .dram import Dram
 from .probes import Probes
 from .replay import Replay, SimulatorRig
 from .simulator import Simulator
@@ -33,7 +37,7 @@ class VerilatorBackend(Backend):
         self.identity = library.parent.name  # A hash of the Verilog and the harness.
         self.config, self._library = config, library
         self._simulator = Simulator(config, library)
-        self._driver = Driver(self._simulator, config)
+        self._banks = Banks(self._simulator, config)
         self._qos: Sequence[int] = ()
         self.elapsed_cycles = 0
         """How long the latest job ran, well or not."""
@@ -65,18 +69,30 @@ class VerilatorBackend(Backend):
         with closing(SimulatorRig(self.config, self._library)) as rig:
             raise Mismatch(explain(rig, self.config, program, layout, dram, cycles_of=cycles_of))
 
+    def engine(self) -> Engine:
+        dram = Dram(self.config.address_bits)
+        memory = BoardMemory(dram, timed=False)
+
+        def settle() -> Banks:
+            self._banks.settle()
+            memory.release()
+            self._simulator.attach(dram.bytes)
+            return self._banks
+
+        return BankEngine(self.config.cores, memory, settle, lambda: self._simulator.now)
+
     def contend(
         self, program: Program, inputs: Mapping[str, Array], traffic: Traffic, qos: int = 0
     ) -> Contended:
-        self._driver.set_qos([qos] * self.config.memory_ports)
+        self._banks.set_qos([qos] * self.config.memory_ports)
         try:
             return self._run(program, Layout(program).dram(inputs), None, traffic)
         finally:
-            self._driver.set_qos(self._qos)
+            self._banks.set_qos(self._qos)
 
     def set_qos(self, levels: Sequence[int]) -> None:
         self._qos = levels
-        self._driver.set_qos(levels)
+        self._banks.set_qos(levels)
 
     def watch(self) -> Probes:
         """Log what the stages and ports do in the jobs to come."""
@@ -93,13 +109,15 @@ class VerilatorBackend(Backend):
         traffic: Traffic | None = None,
     ) -> Contended:
         layout = Layout(program)
-        self._driver.settle()
+        self._banks.settle()
         start = self._simulator.now
         try:
             with self._simulator.attached(dram):
                 if traffic:
                     self._simulator.contend(traffic)
-                report = Job.of(program).run(self._driver, layout.descriptor_address, progress)
+                report = Job.of(program).run(
+                    self._banks.drivers[0], layout.descriptor_address, progress
+                )
                 blocks = self._simulator.finish_blocks(report.cycles) if traffic else ()
         finally:
             self.elapsed_cycles = self._simulator.now - start

@@ -73,14 +73,18 @@ class Simulator:
         """Free the model. Only this may be called again."""
         self._release()
 
-    @contextmanager
-    def attached(self, dram: Array, base: int = 0) -> Iterator[None]:
+    def attach(self, dram: Array, base: int = 0) -> None:
         """Serve a contiguous uint8 array as the DRAM at ``base``, from a memory at rest."""
         self._library.harness_attach(self._harness, dram.ctypes.data, dram.nbytes, base)
+        self._dram = dram
+
+    @contextmanager
+    def attached(self, dram: Array, base: int = 0) -> Iterator[None]:
+        self.attach(dram, base)
         try:
             yield
         finally:
-            self._library.harness_attach(self._harness, None, 0, 0)
+            self.attach(np.zeros(0, np.uint8))
 
     def contend(self, traffic: Traffic) -> None:
         """While a DRAM is attached, let the host write beside the next job."""

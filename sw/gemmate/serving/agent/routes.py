@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from functools import partial
@@ -13,15 +14,19 @@ from tempfile import SpooledTemporaryFile, TemporaryDirectory
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from gemmate.api.backends import DEFAULT_BITSTREAM, PYNQ, check_hardware
-from gemmate.devices.backend import Progress, qos_levels
+from gemmate.devices.backend import Execution, Lost, Progress, qos_levels
 from gemmate.devices.bitstream import MAX_BYTES
+from gemmate.devices.engine import Link
+from gemmate.devices.job_queue import Ticket
 from gemmate.devices.remote import wire
-from gemmate.program.program import Program
+from gemmate.program.program import Program, image_of
 from gemmate.serving.access import Refusal, whole_number
+from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.traffic import Traffic
 
 from .lease import ENDED, Lease
+from .sessions import GONE
 from .station import Station
 
 _BLOCK_BYTES = 1 << 16
@@ -36,7 +41,7 @@ class Answer(NamedTuple):
     """Until the client closes the connection."""
 
 
-Work: TypeAlias = Callable[[Progress], Answer]
+Work: TypeAlias = Callable[[Progress], "Answer | Future[Answer]"]
 
 
 @dataclass(frozen=True)
@@ -187,16 +192,17 @@ def _contention(request: Request) -> tuple[Traffic, int]:
         raise Refusal(HTTPStatus.BAD_REQUEST, str(error)) from None
 
 
-def _job(route: str, station: Station, request: Request) -> Work:
-    identity = request["device"]
-    contention = _contention(request) if route == wire.CONTEND else None
+def _receive_job(
+    station: Station, request: Request, linked: Callable[[Program], Container[str]] = lambda _: ()
+) -> tuple[Program, IO[bytes]]:
+    """The program, and its inputs' bytes."""
     if "lease" not in request.query:
         program = _program_of(station, request)
     elif loaded := _lease_of(station, request).program(request.number("slot")):
         program = loaded
     else:
         raise Refusal(HTTPStatus.CONFLICT, "that slot is empty")
-    if request.length_bytes != (size_bytes := wire.ports_bytes(program, "input")):
+    if request.length_bytes != (size_bytes := wire.ports_bytes(program, "input", linked(program))):
         raise Refusal(
             HTTPStatus.BAD_REQUEST,
             f"the body has {request.length_bytes:,} bytes, and the inputs have {size_bytes:,}",
@@ -204,6 +210,18 @@ def _job(route: str, station: Station, request: Request) -> Work:
     body = request.kept.enter_context(SpooledTemporaryFile(_SPOOL_BYTES))  # noqa: SIM115
     request.receive(body, size_bytes)
     body.seek(0)
+    return program, body
+
+
+def _answer(program: Program, done: Execution, **figures: object) -> Answer:
+    figures |= {key: value for key, value in vars(done).items() if key != "outputs"}
+    return Answer(figures, wire.pack_arrays(program, "output", done.outputs))
+
+
+def _job(route: str, station: Station, request: Request) -> Work:
+    identity = request["device"]
+    contention = _contention(request) if route == wire.CONTEND else None
+    program, body = _receive_job(station, request)
 
     def work(progress: Progress) -> Answer:
         backend = station.backend_for(identity)
@@ -218,10 +236,78 @@ def _job(route: str, station: Station, request: Request) -> Work:
         else:
             execute = backend.check if route == wire.CHECK else backend.execute
             done = execute(program, inputs, progress)
-        figures |= {key: value for key, value in vars(done).items() if key != "outputs"}
-        return Answer(figures, wire.pack_arrays(program, "output", done.outputs))
+        return _answer(program, done, **figures)
 
     return work
+
+
+def _links(request: Request, program: Program) -> dict[str, tuple[int, int]]:
+    """For some inputs, the client's number of a job, and the index of one of its outputs."""
+    links = {}
+    for index, name in enumerate(image_of(program).ports("input")):
+        if (key := f"link{index}") in request.query:
+            job, _, output = request[key].partition(".")
+            links[name] = whole_number(job, key), whole_number(output, key)
+    return links
+
+
+def _submit(station: Station, request: Request) -> Work:
+    identity, session = request["device"], request.query.get("session", "")
+    job = request.number("job") if "job" in request.query else None
+    program, body = _receive_job(station, request, partial(_links, request))
+    wanted, image = _links(request, program), image_of(program)
+    sizes = {x.port.name: x.size_bytes for x in image.regions if x.port and x.kind == "input"}
+
+    def arrays(linked: Collection[str]) -> dict[str, Array]:
+        if len(linked) < len(wanted):
+            raise Lost(GONE)
+        body.seek(0)
+        return wire.read_arrays(program, "input", body, linked)
+
+    def work(progress: Progress) -> Future[Answer]:
+        queue, sessions = station.queue_for(identity, program), station.sessions
+        after, links = {}, {}
+        for name, (source, index) in wanted.items():
+            kept = sessions.find(session, source)
+            region = kept.outputs[index] if index < len(kept.outputs) else None
+            if not region or not region.port or region.size_bytes != sizes[name]:
+                raise GemmateError(f"input {name!r} is linked to no output of its size")
+            after[name], links[name] = kept.future, Link(kept.number, region.port.name)
+        keep = job is not None and sessions.has_room(session, program)
+        progress(0, len(image.tasks))  # So the client can give up while the job waits.
+        future: Future[Answer] = Future()
+        ticket = Ticket(
+            future=future,
+            program=program,
+            arrays=arrays,
+            finish=partial(_answer, program, kept=keep),
+            after=after,
+            links=links,
+            keep=keep,
+            progress=progress,
+        )
+        number = queue.submit(ticket)
+        if keep and job is not None:
+            sessions.keep(session, job, program, future, number)
+        return future
+
+    return work
+
+
+def _session(station: Station, request: Request) -> Work:
+    station.sessions.open(name := request["session"], request.release)
+    request.connected.callback(station.sessions.end, name)
+    return lambda _: Answer(None, stays_open=True)
+
+
+def _free(station: Station, request: Request) -> Work:
+    station.sessions.free(request["session"], request.number("job"))
+    return lambda _: Answer(None)
+
+
+def _find(station: Station, request: Request) -> Work:
+    _program_of(station, request)
+    return lambda _: Answer(None)
 
 
 ROUTES: dict[tuple[str, str], Callable[[Station, Request], Work]] = {
@@ -232,8 +318,16 @@ ROUTES: dict[tuple[str, str], Callable[[Station, Request], Work]] = {
     ("POST", wire.EVICT): _evict,
     ("POST", wire.KEEP): _keep,
     ("POST", wire.DROP): _drop,
+    ("POST", wire.SUBMIT): _submit,
+    ("POST", wire.SESSION): _session,
+    ("POST", wire.FREE): _free,
+    ("POST", wire.FIND): _find,
     **{("POST", x): partial(_job, x) for x in (wire.RUN, wire.CHECK, wire.POWER, wire.CONTEND)},
 }
 """Those that take a turn, by method and path."""
-BESIDE_JOBS = ((wire.LOAD, wire.EVICT), (wire.PROGRAM, wire.KEEP, wire.DROP))
-"""Those of a group take turns among themselves, while the device and the other group go on."""
+BESIDE_JOBS = (
+    (wire.LOAD, wire.EVICT),
+    (wire.PROGRAM, wire.KEEP, wire.DROP),
+    (wire.SESSION, wire.FREE, wire.FIND),
+)
+"""Those of a group take turns among themselves, while the device and the other groups go on."""

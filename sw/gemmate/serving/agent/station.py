@@ -10,9 +10,10 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, NamedTuple, NoReturn
 
-from gemmate.api.backends import DEFAULT_BITSTREAM
+from gemmate.api.backends import DEFAULT_BITSTREAM, check_hardware
 from gemmate.devices.backend import Backend, Lost, Qos
 from gemmate.devices.bitstream import Bitstream, read_files
+from gemmate.devices.job_queue import JobQueue
 from gemmate.devices.pynq.backend import PynqBackend
 from gemmate.devices.remote import wire
 from gemmate.program import gmx
@@ -22,6 +23,7 @@ from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.job import fingerprint
 
 from .lease import Lease
+from .sessions import Sessions
 
 MAX_PROGRAMS = 64
 
@@ -36,13 +38,15 @@ class _Held(NamedTuple):
 class Station:
     """A device of some ``kind``, once it has been ``opened``. ``folder`` is for uploads.
 
-    Any thread may describe it, add or look up a program, and claim the lease. The rest is for the
-    device's own. ``qos`` is for the bitstreams that clients send.
+    Any thread may describe it, add or look up a program, claim the lease, and use the sessions. The
+    rest is for the device's own. ``qos`` is for the bitstreams that clients send.
     """
 
     def __init__(self, kind: str, folder: Path, limit_bytes: int, qos: Qos | None = None) -> None:
         self.kind, self.folder, self.limit_bytes = kind, folder, limit_bytes
         self.lease: Lease | None = None
+        self.sessions = Sessions(limit_bytes)
+        self._queue: JobQueue | None = None
         self._qos, self._lock = qos, threading.Lock()
         self.opened = threading.Event()
         self._backend: Backend | None = None
@@ -112,10 +116,15 @@ class Station:
         return lease
 
     def backend_for(self, identity: str) -> Backend:
-        """The device, if it is still the one that a client knows as ``identity``."""
-        if self._backend is None or self._backend.identity != identity:
-            raise Lost("the agent's device has changed since it was opened; open it again")
-        return self._backend
+        """The device that a client knows as ``identity``, once its submitted jobs have ended."""
+        self._drain()
+        return self._known(identity)
+
+    def queue_for(self, identity: str, program: Program) -> JobQueue:
+        backend = self._known(identity)
+        check_hardware(program.config, backend.config)
+        self._queue = self._queue or JobQueue(backend)
+        return self._queue
 
     def load_bitstream(self, upload: Path, digest: str) -> dict[str, Any]:
         """Take over the folder of a ``.bit``, and load that. If it fails, the old one returns."""
@@ -136,8 +145,23 @@ class Station:
         if backend:
             self._close(backend)
 
+    def _known(self, identity: str) -> Backend:
+        if self._backend is None or self._backend.identity != identity:
+            raise Lost("the agent's device has changed since it was opened; open it again")
+        return self._backend
+
+    def _drain(self) -> None:
+        """Only the device's thread submits, so no job follows."""
+        if self._queue:
+            with self._queue.exclusive():
+                pass
+
     def _close(self, backend: Backend) -> None:
+        queue, self._queue = self._queue, None
         try:
+            self.sessions.end()
+            if queue:
+                queue.close(cancel=True)
             if self.lease:
                 self.lease.end()
         finally:
@@ -148,6 +172,7 @@ class Station:
         if bitstream.digest != digest:
             raise GemmateError("the bitstream was damaged on its way: its checksum is wrong")
         if old:
+            self._drain()
             old.settle()  # It refuses while a burst is open.
             self._close(old)
         try:

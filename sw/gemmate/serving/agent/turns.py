@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import queue
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from traceback import clear_frames
 from typing import Any
 
@@ -16,23 +18,33 @@ class Abandoned(Exception):
 
 
 class Turn:
-    """One piece of work. It is called with a function to report its progress to."""
+    """One piece of work. It is called with a function to report its progress to.
+
+    If it gives a future, the next turn starts, and this one ends as that future does.
+    """
 
     def __init__(self, work: Callable[[Progress], Any]) -> None:
         self._work, self._abandoned = work, False
         self.outcome: Future[Any] = Future()
         self.progress = 0, 0
+        self._sequel: Future[Any] | None = None
 
     def abandon(self) -> None:
         """If it has not started, it never will. If it has, its next report stops it."""
         self._abandoned = True
         self.outcome.cancel()
+        if sequel := self._sequel:
+            sequel.cancel()
 
     def take(self) -> None:
         if not self.outcome.set_running_or_notify_cancel():
             return
         try:
-            self.outcome.set_result(self._work(self._report))
+            if isinstance(result := self._work(self._report), Future):
+                self._sequel = result
+                result.add_done_callback(partial(_hand_over, weakref.ref(self), self.outcome))
+            else:
+                self.outcome.set_result(result)
         except Exception as error:
             # The traceback's frames refer to this turn, which would make a cycle.
             clear_frames(error.__traceback__)
@@ -43,6 +55,15 @@ class Turn:
         if self._abandoned:
             raise Abandoned
         self.progress = done, total
+
+
+def _hand_over(turn: weakref.ref[Turn], outcome: Future[Any], sequel: Future[Any]) -> None:
+    if waiting := turn():
+        waiting._sequel = None
+    if error := Abandoned() if sequel.cancelled() else sequel.exception():
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(sequel.result())
 
 
 class Turns:

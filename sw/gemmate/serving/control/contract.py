@@ -83,6 +83,8 @@ class Ran:
     outputs: Sequence[Tensors]
     """For each request, in order."""
     cycles: int | None
+    spared_s: float = 0
+    """How much longer it could have taken, had the device's other cores done their worst."""
 
 
 class Worker(Protocol):

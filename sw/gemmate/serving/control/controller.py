@@ -204,7 +204,8 @@ class Controller:
     def _succeeded(self, lane: Lane, action: Action, ran: Ran | None, now: float) -> None:
         lane.finish(action, now, failed=False)
         allowed_s = action.end - action.start if action.overlapped else None
-        moved = action.estimate.observe(now - action.start, allowed_s)
+        taken_s = now - action.start + (ran.spared_s if ran else 0)
+        moved = action.estimate.observe(taken_s, allowed_s)
         if ran:
             lane.failures_in_a_row = lane.silences = 0
             self._revivals[lane].wait_s = FIRST_WAIT_S

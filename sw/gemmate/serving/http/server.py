@@ -20,6 +20,7 @@ from typing import Any, cast
 import uvicorn
 
 from gemmate.devices.backend import Qos
+from gemmate.program.program import APART, Program
 from gemmate.serving.access import listen, url_of
 from gemmate.serving.agent.server import share_interpreter
 from gemmate.serving.control.controller import Controller
@@ -53,6 +54,8 @@ class Settings:
     bitstream: Path | None = None
     qos: Qos | None = None
     exclusive: bool = False
+    mode: str | None = None
+    """One of ``MODES``. By default, apart if the folder has programs, and each takes one core."""
 
     def listen(self) -> socket.socket:
         risk = "run and unload models"
@@ -132,6 +135,7 @@ class Server:
     async def _start(self, announce: Callable[[int, str], None]) -> None:
         settings, folder, loop = self._settings, self._folder, asyncio.get_running_loop()
         found = await folder.read(await folder.names())
+        cores = {x.cores for x in found.values() if isinstance(x, Program)}
         self._workers = await open_workers(
             settings.devices,
             settings.config or usual_config(found) or Config.load(DEFAULT_PRESET),
@@ -139,6 +143,7 @@ class Server:
             capacity_bytes=settings.capacity_bytes,
             bitstream=settings.bitstream,
             qos=settings.qos,
+            apart=settings.mode == APART if settings.mode else cores == {1},
         )
         controller = Controller(
             loop, self._workers, exclusive=settings.exclusive, max_queue=settings.limits.queue

@@ -6,15 +6,17 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gemmate.api.backends import check_served
-from gemmate.devices.backend import Lost, Progress
+from gemmate.devices.backend import Execution, Lost, Progress
 from gemmate.devices.remote.lease import LeasedBackend
 from gemmate.program.program import Program
 from gemmate.serving.agent.lease import ENDED
@@ -71,8 +73,8 @@ class _Session:
     def __init__(
         self, backend: LeasedBackend, loop: asyncio.AbstractEventLoop, ended: Callable[[], None]
     ) -> None:
-        self.backend, self.runs, self.loads = backend, Strand(), Strand()
-        self.files = Strand()
+        self.backend, self.loads, self.files = backend, Strand(), Strand()
+        self.runs: defaultdict[int | None, Strand] = defaultdict(Strand)
         self.turns: dict[Future[Any], Turn] = {}
         self.unwatch = partial(loop.remove_reader, backend.fileno())
         loop.add_reader(backend.fileno(), ended)
@@ -81,7 +83,7 @@ class _Session:
         self.unwatch()
         for turn in list(self.turns.values()):
             turn.abandon()
-        for strand in (self.runs, self.loads, self.files):
+        for strand in (*self.runs.values(), self.loads, self.files):
             strand.stop()
         self.backend.close()
 
@@ -116,6 +118,10 @@ class DeviceWorker:
         if trouble:
             self._lose(trouble)
 
+    @property
+    def is_connected(self) -> bool:
+        return self._session is not None
+
     async def prepare(self, model: Model) -> None:
         """Before any other use of the model. The agent gets its files now, if it has room."""
         self._prepared[model] = prepared = await self._profiler.prepare(model, self.config)
@@ -148,11 +154,11 @@ class DeviceWorker:
                 _evict(backend, list(programs))
                 raise
 
-        self._act(work, done, loads=True)
+        self._act(work, done, _loads)
 
     def evict(self, model: Model) -> None:
         programs = list(self._programs(model).values())
-        self._act(lambda backend, _: _evict(backend, programs), lambda _: None, loads=True)
+        self._act(lambda backend, _: _evict(backend, programs), lambda _: None, _loads)
 
     def run(
         self,
@@ -160,15 +166,29 @@ class DeviceWorker:
         batch: int,
         inputs: Sequence[Tensors],
         done: Callable[[Ran | Failure], None],
+        *,
+        share: int | None = None,
     ) -> None:
+        """Runs of different ``share`` go on at once, each on a core. Another has all the device."""
         program = self._programs(model)[batch]
+        prepared, gauge = self._prepared[model], self._link.gauge
 
         def work(backend: LeasedBackend, progress: Progress) -> Ran | Failure:
-            return run_batch(
-                program, batch, inputs, lambda x: backend.execute(program, x, progress)
-            )
+            def execute(arrays: Tensors) -> Execution:
+                if share is None:
+                    return backend.execute(program, arrays, progress)
+                return backend.share(program, arrays, progress)[0]
 
-        self._act(work, done, loads=False)
+            ran = run_batch(program, batch, inputs, execute)
+            if share is None or isinstance(ran, Failure) or ran.cycles is None:
+                return ran
+            assert prepared and gauge
+            spared_s = (
+                prepared.profile.runs[batch].worst_s - ran.cycles / self.config.clock_mhz / 1e6
+            )
+            return replace(ran, spared_s=max(spared_s, 0) * gauge.slowness)
+
+        self._act(work, done, lambda session: session.runs[share])
 
     def revive(self, done: Callable[[Failure | None], None]) -> None:
         self._disconnect()
@@ -220,8 +240,7 @@ class DeviceWorker:
         self,
         work: Callable[[LeasedBackend, Progress], Any],
         done: Callable[[Any], None],
-        *,
-        loads: bool,
+        strand: Callable[[_Session], Strand],
     ) -> None:
         attempt, session = self._attempt, self._session
 
@@ -253,7 +272,7 @@ class DeviceWorker:
                 return self._lost(result)  # Nobody waits for an eviction's answer.
             answer(result)
 
-        turn = (session.loads if loads else session.runs).submit(guarded)
+        turn = strand(session).submit(guarded)
         session.turns[turn.outcome] = turn
         self._follow(turn, ended)
 
@@ -301,6 +320,10 @@ class DeviceWorker:
         session, self._session = self._session, None
         if session:
             session.close()
+
+
+def _loads(session: _Session) -> Strand:
+    return session.loads
 
 
 def _keep(backend: LeasedBackend, prepared: Prepared) -> None:

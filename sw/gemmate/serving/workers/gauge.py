@@ -59,6 +59,11 @@ class Gauge:
             sample_run_s=_timed(lambda: backend.execute(sample, {})) if is_simulated else 0,
         )
 
+    @property
+    def slowness(self) -> float:
+        """A simulation's time over the hardware's."""
+        return max((self.sample_run_s - self.run_s) / self.sample_alone_s, 1)
+
     def profile(self, prepared: Prepared, is_kept: Callable[[Program], bool]) -> Profile:
         """The sample's times are scaled by the measure in which a program most exceeds it."""
         profile, first_runs_s, send_s = prepared.profile, {}, 0.0

@@ -20,6 +20,7 @@ from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError, brief
 
 from .child import Child
+from .cores import can_split, core_workers
 from .device import DeviceWorker, Link
 from .emulated import EmulatedWorker, Pace, load_bytes_per_s
 from .profiles import Profiler
@@ -49,11 +50,13 @@ async def open_workers(
     capacity_bytes: int | None = None,
     bitstream: PathLike | None = None,
     qos: Qos | None = None,
+    apart: bool = False,
 ) -> list[OpenWorker]:
     """A worker for each device, or none. Without ``capacity_bytes``, each device names its own.
 
     ``config`` is the simulations'; a board and an agent have their own. An agent that is down gives
     a worker that is lost. It is taken to be like the first agent that is up, or else ``config``.
+    With ``apart``, a device whose cores can serve side by side gives a worker for each.
     """
     _check(devices, config, capacity_bytes, bitstream, qos)
     limit_bytes = max(capacity_bytes or 0, wire.DEFAULT_LIMIT_BYTES)
@@ -92,7 +95,10 @@ async def open_workers(
             loop=loop,
             trouble="" if backend else str(each),
         )
-        workers.append(worker)
+        if apart and can_split(hardware, like.kind if like else PYNQ):
+            workers += core_workers(worker, loop)
+        else:
+            workers.append(worker)
     return workers
 
 

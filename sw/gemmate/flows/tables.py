@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from enum import Enum
 
 from gemmate_hw.spec.arithmetic import ALU_OPS
 from gemmate_hw.spec.bitfields import Field, Format
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.geometry import BUFFER_QUEUE, PORT_STAGES, Geometry, memory_port_name
+from gemmate_hw.spec.geometry import (
+    BUFFER_QUEUE,
+    MAX_CORES,
+    PORT_STAGES,
+    Geometry,
+    memory_port_name,
+)
 from gemmate_hw.spec.isa import OPCODES
 from gemmate_hw.spec.memory import MEMORIES, Memory
-from gemmate_hw.spec.presets import preset_files
-from gemmate_hw.spec.registers import CAUSES, REGISTERS
+from gemmate_hw.spec.presets import DEFAULT_PRESET, preset_files
+from gemmate_hw.spec.registers import BANK_BYTES, CAUSES, REGISTERS
 
 _FIELD_COLUMNS = ("Bits", "Field", "Values", "Meaning")
 
@@ -62,6 +68,19 @@ def register_fields() -> str:
     return table(("Register", *_FIELD_COLUMNS), rows)
 
 
+def cores(config: Config) -> str:
+    geometry = Geometry(config)
+
+    def use(port: int) -> str:
+        return f"`{memory_port_name(port)}` ({_names(geometry.port_stages[port])})"
+
+    rows = [
+        (core, f"0x{core * BANK_BYTES:03X}", ", ".join(map(use, own)))
+        for core, own in enumerate(geometry.core_ports)
+    ]
+    return table(("Core", "Bank", "Memory ports"), rows)
+
+
 def causes() -> str:
     rows = [(cause.value, f"`{cause.name}`", doc) for cause, doc in CAUSES.items()]
     return table(("Code", "Cause", "Meaning"), rows)
@@ -108,9 +127,21 @@ def memories() -> str:
 
 
 def ports() -> str:
-    indices = range(max(PORT_STAGES))
+    indices, config = range(max(PORT_STAGES)), Config.load(DEFAULT_PRESET)
     rows = [
         (count, *(_names(stages[index]) if index < count else "" for index in indices))
         for count, stages in PORT_STAGES.items()
     ]
-    return table(("`memory_ports`", *(f"`{memory_port_name(i)}`" for i in indices)), rows)
+
+    def shares(cores: int, count: int) -> str:
+        own = Geometry(replace(config, cores=cores, memory_ports=count)).core_ports
+        return " / ".join(", ".join(map(str, ports)) for ports in own)
+
+    cores = [(n, *(shares(n, count) for count in PORT_STAGES)) for n in range(1, MAX_CORES + 1)]
+    return "\n\n".join(
+        [
+            table(("A core's ports", "First", "Second", "Third", "Fourth"), rows),
+            "Each core has these of the ports `m_axi_0` and up. A `/` stands between cores.",
+            table(("`cores`", *(f"`memory_ports = {count}`" for count in PORT_STAGES)), cores),
+        ]
+    )

@@ -22,7 +22,9 @@ import resnet18_model
 from gemmate.cli.image_files import decode
 from gemmate.flows.bench import pretrained
 from gemmate.flows.bench.float_model import INPUT, OUTPUT
+from gemmate.flows.measures import arrays_text
 from gemmate_hw.spec.arithmetic import Array
+from gemmate_hw.spec.geometry import Geometry
 from onnx_tools import run_onnxruntime
 
 MAX_ERROR_LSB = 10
@@ -76,7 +78,7 @@ def check(logits: Array, golden: Array, expected: Array, lsb: float) -> bool:
 
 
 def print_layers(result: gemmate.Result, config: gemmate.Config) -> None:
-    multipliers = config.block_in * config.block_out
+    multipliers = Geometry(config).peak_macs
     macs, cycles = sum(layer.macs for layer in result.layers), result.cycles or 0
     rows = [(layer.name, layer.kind, layer.macs, layer.cycles or 0) for layer in result.layers]
     print(f"\n{'Layer':<20} {'Kind':<24} {'MACs':>14} {'Cycles':>12} {'Utilization':>12}")
@@ -85,7 +87,7 @@ def print_layers(result: gemmate.Result, config: gemmate.Config) -> None:
         print(f"{name:<20} {kind:<24} {work:>14,} {took:>12,} {share:>12}")
     print("Layers overlap and MACs count taps on padding, so utilization can pass 100%.")
     print(
-        f"\n{cycles:,} simulated cycles on a {config.block_in}x{config.block_out} array: "
+        f"\n{cycles:,} simulated cycles on {arrays_text(config)}: "
         f"{cycles / config.clock_mhz / 1000:.1f} ms at {config.clock_mhz:g} MHz, "
         f"with memory {config.memory}."
     )

@@ -41,7 +41,7 @@ class Job(ctypes.Structure):
     _fields_ = (
         ("timeout_microseconds", c_uint32),
         ("cycles", c_uint64),
-        *((name, c_uint32) for name in ("cause", "stage", "index")),
+        *((name, c_uint32) for name in ("cause", "stage", "index", "core")),
         ("private", c_uint64 * 16),
     )
 

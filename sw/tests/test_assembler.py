@@ -32,10 +32,15 @@ def copy_through_the_chip(asm, name, source):
 
 def test_the_example_in_the_docs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/assembler.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", page, re.S)
+    example, of_cores = re.findall(r"```python\n(.*?)```", page, re.S)
     monkeypatch.chdir(tmp_path)
     exec(example, names := {})
     np.testing.assert_array_equal(names["c"], names["a"].astype(int) @ names["b"].T)
+    exec(of_cores, names := {})
+    [tokens] = re.findall(r"```text\n(.*?)```", page, re.S)
+    assert [
+        line for line in tokens.splitlines() if line not in names["program"].disassemble()
+    ] == []
 
 
 def random_view(rng, handle, array):

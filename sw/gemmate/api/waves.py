@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import Protocol
 
@@ -53,11 +54,14 @@ class Window:
         """In a job that went wrong, and ran for ``limit`` cycles. It may be empty."""
         if self._layer is None:
             return range(self._start, min(self._stop or limit, limit))
-        layer, tasks = self._image.layers[self._layer], self._image.tasks
+        layer, tasks, cores = self._image.layers[self._layer], self._image.tasks, self._image.cores
         stores = [
-            sum(t.queue is Stage.STORE for t in tasks[:at]) for at in (layer.start, layer.stop)
+            (queue, sum((t.core, t.queue) == queue for t in tasks[:at]))
+            for at in (layer.start, layer.stop)
+            for queue in product(range(cores), [Stage.STORE])
         ]
-        return range(*replay.times([(Stage.STORE, count) for count in stores], limit))
+        times = replay.times(stores, limit)
+        return range(times[cores - 1], times[-1])
 
 
 class Waves:

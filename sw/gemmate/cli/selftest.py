@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from gemmate.api.backends import PYNQ
 from gemmate.api.device import backend_of, open_device
+from gemmate.flows.measures import arrays_text
 from gemmate.flows.selftest import Step, self_test
 from gemmate_hw.spec.config import config_to_dict
 from gemmate_hw.spec.errors import GemmateError
@@ -14,7 +15,7 @@ from gemmate_hw.spec.errors import GemmateError
 from .bare import config_of
 from .text import print_json, print_line
 
-_ROW = "{:<16}{:>11}{:>11}  {}"
+_ROW = "{:<23}{:>11}{:>11}  {}"
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def run(options: Namespace) -> None:
         backend, config, steps = backend_of(device), device.config, []
         simulated, pending = backend.kind != PYNQ, self_test(device)
         place = "in simulation" if simulated else f"on the {backend.board or PYNQ} board"
-        say(f"A {config.block_in}x{config.block_out} array at {config.clock_mhz:g} MHz, {place}")
+        say(f"{arrays_text(config).capitalize()} at {config.clock_mhz:g} MHz, {place}")
         say(_ROW.format("Step", "Cycles", "Predicted", "").rstrip())
         for step in pending:
             steps.append(step)
@@ -58,4 +59,5 @@ def run(options: Namespace) -> None:
 def _row(step: Step) -> str:
     if step.failure:
         return _ROW.format(step.name, "", "", f"FAILED: {step.failure}")
-    return _ROW.format(step.name, f"{step.cycles:,}", f"{step.predicted_cycles:,}", "exact")
+    predicted = "" if step.predicted_cycles is None else f"{step.predicted_cycles:,}"
+    return _ROW.format(step.name, f"{step.cycles:,}", predicted, "exact")

@@ -10,10 +10,10 @@ from gemmate.program.files import making_folder, write_atomically
 from gemmate.tools.verilog import verilog_file
 from gemmate_hw.spec.bitfields import Format
 from gemmate_hw.spec.config import Config, config_to_dict
-from gemmate_hw.spec.geometry import CONTROL_PORT
+from gemmate_hw.spec.geometry import CONTROL_PORT, Geometry, memory_port_name
 from gemmate_hw.spec.isa import REGIONS
 from gemmate_hw.spec.job import DESCRIPTOR, REGION, fingerprint
-from gemmate_hw.spec.registers import CAUSES, REGISTERS
+from gemmate_hw.spec.registers import BANK_BYTES, CAUSES, REGISTERS
 
 from . import tables
 from .boards import Board
@@ -59,6 +59,11 @@ def _markdown(config: Config) -> str:
     parts = [
         "# Register map",
         f"32-bit registers on `{CONTROL_PORT}`. `fingerprint` reads 0x{fingerprint(config):08X}.",
+        "## Cores",
+        "Each core has a copy of the registers, its *bank*. A job of several cores goes to bank 0.",
+        tables.cores(config),
+        "## Registers",
+        "Offsets are from the start of a bank.",
         tables.registers(),
         "## Fields",
         tables.register_fields(),
@@ -76,6 +81,11 @@ def _description(config: Config) -> dict[str, Any]:
     return {
         "fingerprint": fingerprint(config),
         "config": config_to_dict(config),
+        "bank_bytes": BANK_BYTES,
+        "cores": [
+            {"bank_offset": core * BANK_BYTES, "ports": list(map(memory_port_name, ports))}
+            for core, ports in enumerate(Geometry(config).core_ports)
+        ],
         "registers": [
             {
                 "name": register.name,
@@ -87,11 +97,15 @@ def _description(config: Config) -> dict[str, Any]:
             for register in REGISTERS.values()
         ],
         "causes": [{"name": c.name, "code": c.value, "doc": doc} for c, doc in CAUSES.items()],
+        "descriptor": _fields(DESCRIPTOR),
+        "regions": REGIONS,
+        "region": _fields(REGION),
     }
 
 
 def _fields(layout: Format) -> list[dict[str, Any]]:
     return [
         {"name": field.name, "lowest_bit": offset, "bits": field.bits, "doc": field.doc}
+        | ({"repeat": field.repeat} if field.repeat else {})
         for offset, field in layout.offsets()
     ]

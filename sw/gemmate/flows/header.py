@@ -18,7 +18,15 @@ from gemmate_hw.spec.job import (
     REGION,
     fingerprint,
 )
-from gemmate_hw.spec.registers import CAUSES, JOB_QUEUE_DEPTH, MAGIC, MARK_DEPTH, REGISTERS, Cause
+from gemmate_hw.spec.registers import (
+    BANK_BYTES,
+    CAUSES,
+    JOB_QUEUE_DEPTH,
+    MAGIC,
+    MARK_DEPTH,
+    REGISTERS,
+    Cause,
+)
 
 
 def c_header(config: Config) -> str:
@@ -43,7 +51,11 @@ def c_header(config: Config) -> str:
             define("config_address_bits", config.address_bits),
             define("config_clock_mhz", config.clock_mhz),
         ],
-        ["/* Byte offsets of the 32-bit registers, and their fields. */", *_registers(prefix)],
+        [
+            "/* Each core has a copy of the registers, its bank, at this times its number. */",
+            define("bank_bytes", f"0x{BANK_BYTES:03X}u"),
+        ],
+        ["/* Byte offsets of a bank's 32-bit registers, and their fields. */", *_registers(prefix)],
         [
             "/* Values of the fault register's fields. */",
             *(define(f"cause_{cause.name}", cause.value, doc) for cause, doc in CAUSES.items()),

@@ -14,6 +14,12 @@ def utilization(macs: int, cycles: int | None, config: Config) -> float | None:
     return macs / (cycles * Geometry(config).peak_macs) if cycles else None
 
 
+def arrays_text(config: Config) -> str:
+    """What does those MACs."""
+    size = f"{config.block_in}x{config.block_out}"
+    return f"{config.cores} cores of {size}" if config.cores > 1 else f"a {size} array"
+
+
 def milliseconds(cycles: int | None, config: Config) -> float | None:
     return None if cycles is None else cycles / (config.clock_mhz * 1000)
 

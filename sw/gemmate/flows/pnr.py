@@ -73,10 +73,10 @@ def place_and_route(config: Config, *, seed: int) -> Routing:
     config, geometry = replace(config, macs_per_dsp=1), Geometry(config)
     buffer_bytes = sum(n for buffer, n in geometry.size_bytes.items() if buffer is not Buffer.SCALE)
     least = {
-        "MULT18X18D": config.block_in * config.block_out,
-        "DP16KD": (buffer_bytes >> 10) // _BLOCK_RAM_KIB,
+        "MULT18X18D": geometry.peak_macs,
+        "DP16KD": config.cores * (buffer_bytes >> 10) // _BLOCK_RAM_KIB,
     }
-    _check_fit(least)
+    _check_fit(least, config.cores)
     return routing_of(verilog_file(config), config.module_prefix, seed=seed)
 
 
@@ -114,16 +114,17 @@ def routing_of(verilog: Path, top: str, *, seed: int) -> Routing:
     return Routing(**found | {"critical_path": steps, "ecp5": resources})
 
 
-def _check_fit(cells: Mapping[str, int]) -> None:
+def _check_fit(cells: Mapping[str, int], cores: int = 1) -> None:
     advice = {
         "MULT18X18D": ("multipliers", "a smaller array or fewer epilogue_lanes"),
         "DP16KD": (f"block RAMs of {_BLOCK_RAM_KIB} KiB", "smaller buffers"),
     }
+    fewer = "fewer cores or " * (cores > 1)
     for cell, (what, remedy) in advice.items():
         if cells.get(cell, 0) > (available := _RESOURCES[cell][1]):
             raise GemmateError(
                 f"this config needs at least {cells[cell]:,} {what}, and the ECP5-85k has "
-                f"{available}; use {remedy}, as the preset {PRESET} does"
+                f"{available}; use {fewer}{remedy}, as the preset {PRESET} does"
             )
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
 from typing import TypeAlias
 
 import numpy as np
@@ -13,11 +14,12 @@ from gemmate.api.device import Device, backend_of, open_device
 from gemmate.compiler.cycles.model import predict
 from gemmate.compiler.matmul import compile_matmul
 from gemmate.compiler.network import compile_graph
-from gemmate.devices.check.readout import READ_ORDER, round_trip
+from gemmate.devices.check.readout import READ_ORDER, on_core, round_trip
 from gemmate.graph.ports import INT8_MAX, INT8_MIN
 from gemmate.program.assembler import Assembler
 from gemmate.program.elements import elements_of
-from gemmate.program.program import Program
+from gemmate.program.handles import Handle
+from gemmate.program.program import TOGETHER, Program
 from gemmate_hw.spec.arithmetic import AluOp, Array, signed_range
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
@@ -29,6 +31,9 @@ _RUNS = 3
 """Later runs have other inputs and find the program in place, so stale cache lines show."""
 _SIDE, _COLOURS, _CLASSES = 16, 3, 10
 _MATMUL_BITS = 12  # No sum of such products overflows.
+_QUEUE = "job queues"
+"""The step that submits all its runs at once, so that each core takes some as jobs of its own."""
+_DELAY_STEPS = 512
 
 _Case: TypeAlias = tuple[Program, list[dict[str, Array]]]
 
@@ -53,37 +58,52 @@ def self_test(device: Device) -> Iterator[Step]:
 
 def _steps(device: Device) -> Iterator[Step]:
     config = device.config
-    cases: dict[str, Callable[[Config], _Case]] = {
+    with open_device("golden", config) as golden:
+        for name, (program, runs) in _cases(config):
+            try:
+                if name == _QUEUE:
+                    jobs = [device.submit(program, inputs) for inputs in runs]
+                    results = (job.result() for job in jobs)
+                else:
+                    results = (device.run(program, inputs) for inputs in runs)
+                for inputs, result in zip(runs, results, strict=True):
+                    _compare(result.outputs, golden.run(program, inputs).outputs)
+            except GemmateError as error:
+                yield Step(name=name, failure=str(error))
+            else:
+                predicted = None if name == _QUEUE else predict(program, config).cycles
+                yield Step(name=name, cycles=result.cycles, predicted_cycles=predicted)
+
+
+def _cases(config: Config) -> Iterator[tuple[str, _Case]]:
+    """Each core's share of the work alone, and then what the cores do with each other."""
+    alone, has_network = replace(config, cores=1), config.input_bits == config.weight_bits == 8
+    builders: dict[str, Callable[[Config], _Case]] = {
         f"{buffer.name.lower()} buffer": partial(_buffer, buffer)
         for buffer in READ_ORDER
         if buffer is not Buffer.OUTPUT  # Every other is read through it.
     }
-    cases |= {"alu": _alu, "matmul": _matmul}
-    if config.input_bits == config.weight_bits == 8:
-        cases["network"] = _network
-    with open_device("golden", config) as golden:
-        for name, build in cases.items():
-            program, runs = build(config)
-            try:
-                cycles = [_compare(device, golden, program, inputs) for inputs in runs][-1]
-            except GemmateError as error:
-                yield Step(name=name, failure=str(error))
-            else:
-                predicted = predict(program, config).cycles
-                yield Step(name=name, cycles=cycles, predicted_cycles=predicted)
+    builders |= {"alu": _alu, "matmul": _matmul} | ({"network": _network} if has_network else {})
+    cases = {name: cache(partial(build, alone)) for name, build in builders.items()}
+    for core, name in product(range(config.cores), cases):
+        program, runs = cases[name]()
+        yield f"core {core} " * (config.cores > 1) + name, (on_core(program, config, core), runs)
+    if config.cores > 1:
+        yield "tokens", _tokens(config)
+        yield "shared matmul", _matmul(config)
+        if has_network:
+            yield "shared network", _network(config)
+        program, runs = cases["matmul"]()
+        yield _QUEUE, (on_core(program, config, 0), runs * config.cores)
 
 
-def _compare(
-    device: Device, golden: Device, program: Program, inputs: dict[str, Array]
-) -> int | None:
-    result, expected = device.run(program, inputs), golden.run(program, inputs).outputs
+def _compare(found: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
     for name, values in expected.items():
-        if len(wrong := np.flatnonzero(result.outputs[name] != values)):
+        if len(wrong := np.flatnonzero(found[name] != values)):
             raise GemmateError(
                 f"{len(wrong):,} of {values.size:,} values differ; the first, number {wrong[0]:,}, "
-                f"is {result.outputs[name].flat[wrong[0]]} and should be {values.flat[wrong[0]]}"
+                f"is {found[name].flat[wrong[0]]} and should be {values.flat[wrong[0]]}"
             )
-    return result.cycles
 
 
 def _buffer(buffer: Buffer, config: Config) -> _Case:
@@ -116,6 +136,32 @@ def _alu(config: Config) -> _Case:
     return asm.build(), runs
 
 
+def _tokens(config: Config) -> _Case:
+    """Each core in turn adds 1 to a vector, slowly, and all the others wait to copy the result."""
+    asm, elements, rng = Assembler(config), elements_of(config), np.random.default_rng(0)
+    lanes, cores = elements.geometry.slice_lanes, range(config.cores)
+    y = asm.output("y", (len(cores), len(cores), lanes), elements.activation)
+
+    def add(core: int, dst: Handle, src: Handle, term: int, steps: int) -> None:
+        with asm.core(core):
+            x, out = asm.alloc("input", (1, lanes)), asm.alloc("output", lanes)
+            asm.load(x[0], src)
+            asm.alu(out, x.broadcast_to((steps, lanes)), "max", operand=term)
+            asm.store(dst, out)
+            asm.free(x)
+            asm.free(out)
+
+    vector = asm.input("x", lanes, elements.activation)
+    for writer in cores:
+        add(writer, y[writer, writer], vector, 1, _DELAY_STEPS)
+        vector = y[writer, writer]
+        for reader in cores:
+            if reader != writer:
+                add(reader, y[writer, reader], vector, 0, 1)
+    values = rng.integers(*elements.levels, (_RUNS, lanes), elements.activation)
+    return asm.build(), [{"x": x} for x in values]
+
+
 def _matmul(config: Config) -> _Case:
     """No side is a multiple of the array's."""
     rng, depth = np.random.default_rng(0), 8 * config.block_in + 3
@@ -133,6 +179,6 @@ def _network(config: Config) -> _Case:
     x = net.max_pool("pool", net.conv("stem", INPUT, channels, 3), 3)
     y = net.conv("conv", net.depthwise("depthwise", x, 3), channels, 3, activation=None)
     net.dense("dense", net.add("add", x, y), _CLASSES, activation=None)
-    program, rng = compile_graph(net.graph(), config), np.random.default_rng(0)
+    program, rng = compile_graph(net.graph(), config, mode=TOGETHER), np.random.default_rng(0)
     images = rng.integers(INT8_MIN, INT8_MAX + 1, (_RUNS, *program.inputs[INPUT].shape), np.int8)
     return program, [{INPUT: image} for image in images]

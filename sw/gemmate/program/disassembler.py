@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
 from gemmate_hw.spec.arithmetic import AluOp
-from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import printable
-from gemmate_hw.spec.geometry import QUEUES, SCALE_RECORD, Buffer, Stage
+from gemmate_hw.spec.geometry import SCALE_RECORD, Buffer, Stage
 from gemmate_hw.spec.isa import (
     OUTPUT_LOOPS,
     Compute,
@@ -27,7 +28,7 @@ from .labels import Labels
 from .program import Image, Layer, Region
 from .symbolic import given_fields
 
-_MEANING_COLUMNS = 56
+_SLOT_COLUMNS, _MEANING_COLUMNS = 13, 56
 _FIELDS_IN_MEANING = {"opcode", "counts", "dest", "target", "op", "source", "immediate", "reduce"}
 _EPILOGUE_STEPS = {"scaled", "add", "lookup"}
 
@@ -42,20 +43,24 @@ class Listing:
 
     def __init__(self, image: Image) -> None:
         self._image, self._elements = image, elements_of(image.config)
-        self._labels = Labels(image.labels)
-        self._queues: dict[Stage, list[int]] = {queue: [] for queue in QUEUES}
+        self._labels, self._shared = Labels(image.labels), image.cores > 1
+        self._queues: dict[tuple[int, Stage], list[int]] = defaultdict(list)
         self._tasks_before: list[int] = []
         self._slots: dict[int, int] = {}
         for position, instruction in enumerate(image.instructions):
             self._tasks_before.append(len(self._slots))
             if not isinstance(instruction, Wait):
-                self._slots[position] = len(self._queues[instruction.queue])
-                self._queues[instruction.queue].append(position)
+                queue = self._queues[instruction.core, instruction.queue]
+                self._slots[position] = len(queue)
+                queue.append(position)
 
     def lines(self) -> Iterator[str]:
         image, config = self._image, self._image.config
+        size = f"{config.block_in}x{config.block_out}"
+        arrays = f"{image.cores} cores of {size}" if self._shared else f"{size} array"
+        slot_columns = _SLOT_COLUMNS + self._shared * len("core0.")
         yield (
-            f"; {array_text(config)}, fingerprint {image.fingerprint:#010x}, "
+            f"; {arrays}, fingerprint {image.fingerprint:#010x}, "
             f"{len(image.instructions)} instructions in {len(image.code)} bytes"
         )
         for index, region in enumerate(image.regions):
@@ -71,11 +76,12 @@ class Listing:
             opcode = image.instructions[position].opcode.name.lower()
             meaning, fields = self.meaning(position), self.fields(position)
             body = f"{meaning:{_MEANING_COLUMNS}}  ; {fields}" if fields else meaning
-            yield f"{position:6}  {self.slot(position):13} {opcode:5} {body}"
+            yield f"{position:6}  {self.slot(position):{slot_columns}} {opcode:5} {body}"
 
     def slot(self, position: int) -> str:
         """Its queue and, unless it is a token, how many that queue retires before it."""
-        queue = self._image.instructions[position].queue.name.lower()
+        instruction = self._image.instructions[position]
+        queue = f"core{instruction.core}." * self._shared + instruction.queue.name.lower()
         return f"{queue}#{self._slots[position]}" if position in self._slots else queue
 
     def meaning(self, position: int) -> str:
@@ -112,12 +118,18 @@ class Listing:
             index.pop()
         return indexed(name, index)
 
-    def locate(self, space: Space, address: int, position: int) -> tuple[str, list[int]]:
-        """The name and index of the item that holds a byte, as an instruction finds them."""
+    def locate(
+        self, space: Space, address: int, position: int, core: int | None = None
+    ) -> tuple[str, list[int]]:
+        """The name and index of the item that holds a byte, as an instruction finds them.
+
+        A buffer is of that instruction's core, unless another is given.
+        """
         lane, offset = 0, address
         if space is Buffer.WEIGHT:
             lane, offset = divmod(address, self._elements.geometry.weight_lane_bytes)
-        label = self._labels.at(space, offset, self._tasks_before[position])
+        core = self._image.instructions[position].core if core is None else core
+        label = self._labels.at(space, offset, self._tasks_before[position], core)
         if label is None:  # A file may come without labels.
             port = self._image.regions[space.region].port if isinstance(space, Dram) else None
             return f"{printable(port.name) if port else _space(space)}@{address}", []
@@ -137,7 +149,7 @@ class Listing:
     def _wait(self, position: int, token: Wait) -> str:
         if not token.count:
             return "for nothing"
-        awaited, reasons = self._queues[token.other][token.count - 1], []
+        awaited, reasons = self._awaited(token), []
         for earlier, later, waiter in self._conflicts(position, token):
             address = max(earlier.start, later.start)
             old, new = (self.locate(later.space, address, at)[0] for at in (awaited, waiter))
@@ -150,14 +162,22 @@ class Listing:
         why = " and ".join(dict.fromkeys(reasons)) or "to retire"
         return f"for {awaited} ({self.slot(awaited)}) {why}"
 
+    def _awaited(self, token: Wait) -> int:
+        """The position of the task that meets a token."""
+        core = self._elements.geometry.peer_core(token.core, token.peer)
+        return self._queues[core, token.other][token.count - 1]
+
     def _conflicts(self, position: int, token: Wait) -> Iterator[tuple[Access, Access, int]]:
         """Accesses that clash: of the task awaited, and of the task held, with its position."""
         stream: list[Any] = self._image.instructions
-        held = (p for p in range(position, len(stream)) if p in self._slots)
-        waiter = next((p for p in held if stream[p].queue is token.queue), None)
-        if waiter is None or not token.count:
+        queue = self._queues[token.core, token.queue]
+        held = bisect(queue, position)
+        if held == len(queue) or not token.count:
             return
-        for earlier in accesses(self._elements, stream[self._queues[token.other][token.count - 1]]):
+        waiter = queue[held]
+        for earlier in accesses(self._elements, stream[self._awaited(token)]):
+            if token.peer and not isinstance(earlier.space, Dram):
+                continue  # Each core has its own buffers.
             for later in accesses(self._elements, stream[waiter]):
                 overlap = earlier.start < later.stop and later.start < earlier.stop
                 if earlier.space == later.space and overlap and (earlier.writes or later.writes):
@@ -208,11 +228,6 @@ class Listing:
         rest = " ".join(_field(name, value, task.counts) for name, value in values.items())
         dest = f"{_space(buffer)}@{_address(task.dest, task.counts)} as {dtype}"
         return f"{points} of {steps} steps, {dest}, {rest}"
-
-
-def array_text(config: Config) -> str:
-    array = f"{config.block_in}x{config.block_out}"
-    return f"{config.cores} cores of {array}" if config.cores > 1 else f"{array} array"
 
 
 def indexed(name: str, index: list[int]) -> str:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +20,23 @@ from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import QUEUES, Buffer, Stage
+from gemmate_hw.spec.geometry import Buffer, Geometry, Stage
 from gemmate_hw.spec.isa import Compute, Instruction, Opcode, Wait
 
 from .readout import READ_ORDER, Readout
 from .rig import Rig
+
+
+class Place(NamedTuple):
+    """A buffer of one core."""
+
+    core: int
+    buffer: Buffer
+
+
+def place_of(task: Task, space: Space) -> Place | None:
+    """Where a task finds a space. ``None`` is the DRAM."""
+    return Place(task.core, space) if isinstance(space, Buffer) else None
 
 
 def written(elements: Elements, task: Task) -> tuple[Space, Array]:
@@ -54,31 +69,33 @@ class Part:
     """The DRAM before it, from the scratch region on."""
 
     @cached_property
-    def first_writers(self) -> dict[Buffer, Array]:
+    def first_writers(self) -> dict[Place, Array]:
         """For each byte on chip, the first task that writes it; ``stop`` if none does."""
         elements = elements_of(self.image.config)
         sizes = elements.geometry.size_bytes
-        writers = {buffer: np.full(size, self.stop, np.int32) for buffer, size in sizes.items()}
+        writers = {
+            Place(core, buffer): np.full(sizes[buffer], self.stop, np.int32)
+            for core, buffer in product(range(self.image.cores), sizes)
+        }
         for index in reversed(range(self.start, self.stop)):
-            space, addresses = written(elements, self.image.tasks[index])
-            if isinstance(space, Buffer):
-                writers[space][addresses] = index
+            space, addresses = written(elements, task := self.image.tasks[index])
+            if place := place_of(task, space):
+                writers[place][addresses] = index
         return writers
 
 
 @dataclass(eq=False)
 class Probe:
-    """The two devices after some tasks. A place is a buffer, or ``None`` for the DRAM."""
+    """The two devices after some tasks. The place ``None`` is the DRAM."""
 
-    golden: GoldenCore
-    expected: dict[Buffer | None, Array]
-    found: dict[Buffer | None, Array] = field(default_factory=dict)
+    expected: dict[Place | None, Array]
+    found: dict[Place | None, Array] = field(default_factory=dict)
     """The places that were read. Bytes that the tasks did not write are taken as expected."""
     failure: str | None = None
     """Why the hardware did not finish."""
 
     @property
-    def wrong(self) -> list[Buffer | None]:
+    def wrong(self) -> list[Place | None]:
         return [
             at for at, data in self.found.items() if not np.array_equal(data, self.expected[at])
         ]
@@ -93,7 +110,8 @@ class Prober:
 
     def __init__(self, rig: Rig, config: Config, image: Image, layout: Layout, dram: Array) -> None:
         self._rig, self._config, self._dram = rig, config, dram
-        self.image, self.layout, self.readout = image, layout, Readout(rig, config)
+        self.image, self.layout = image, layout
+        self._readouts = [Readout(rig, config, core) for core in range(image.cores)]
         self._data = slice(layout.region_addresses[SCRATCH_REGION] - layout.base, None)
         self.positions = [at for at, i in enumerate(image.instructions) if not isinstance(i, Wait)]
         """Where each task is in the stream."""
@@ -110,17 +128,23 @@ class Prober:
         """A DRAM with the job that runs a part's tasks before ``stop``."""
         dram = self._dram.copy()
         dram[self._data] = part.data
-        code = encoding_of(self.image.config).encode(self._instructions(part.start, stop))
-        self.layout.write_code(dram, code)
+        encode, kept = encoding_of(self.image.config).encode, self._instructions(part.start, stop)
+        streams = (encode([i for i in kept if i.core == core]) for core in range(self.image.cores))
+        self.layout.write_code(dram, *streams)
         return dram
 
-    def probe(self, part: Part, stop: int, buffers: Collection[Buffer] = ()) -> Probe:
+    def is_proven(self, place: Place) -> bool:
+        """Whether known contents read back right from there."""
+        return self._readouts[place.core].is_proven(place.buffer)
+
+    def probe(self, part: Part, stop: int, places: Collection[Place] = ()) -> Probe:
         """Run a part's tasks before ``stop``, and read the DRAM and some buffers."""
-        for buffer in buffers:
-            self.readout.is_proven(buffer)  # Before there is anything to spoil.
+        for place in places:
+            self.is_proven(place)  # Before there is anything to spoil.
         base, dram, golden = self.layout.base, self.dram(part, stop), GoldenCore(self._config)
-        probe = Probe(golden, {None: dram.copy()})
-        probe.expected.update(golden.buffers.items())
+        probe = Probe({None: dram.copy()})
+        for core, buffer in product(range(self.image.cores), Buffer):
+            probe.expected[Place(core, buffer)] = golden.member(core).buffers[buffer]
         golden.run(probe.expected[None], base, base)
         self._rig.reset()
         try:
@@ -129,22 +153,24 @@ class Prober:
             probe.failure = str(error)
             return probe
         probe.found[None] = dram
-        for buffer in (buffer for buffer in READ_ORDER if buffer in buffers):
-            expected = golden.buffers[buffer]
+        for place in sorted(places, key=lambda at: (at.core, READ_ORDER.index(at.buffer))):
+            expected = probe.expected[place]
             try:
-                found = self.readout.read(buffer, expected)
+                found = self._readouts[place.core].read(place.buffer, expected)
             except GemmateError:
                 break  # Hardware that cannot finish a reading shows no more.
-            probe.found[buffer] = np.where(part.first_writers[buffer] < stop, found, expected)
+            probe.found[place] = np.where(part.first_writers[place] < stop, found, expected)
         return probe
 
     def _instructions(self, start: int, stop: int) -> list[Instruction]:
         """Tasks ``start`` up to ``stop``, with their tokens counted from ``start``."""
-        before = dict.fromkeys(QUEUES, 0)
-        for task in self.image.tasks[:start]:
-            before[task.queue] += 1
+        before = Counter((task.core, task.queue) for task in self.image.tasks[:start])
+        peer_core = Geometry(self._config).peer_core
+
+        def recounted(token: Wait) -> Wait:
+            done = before[peer_core(token.core, token.peer), token.other]
+            return replace(token, count=max(token.count - done, 0))
+
         first, last = (self.positions[at - 1] + 1 if at else 0 for at in (start, stop))
-        return [
-            replace(i, count=max(i.count - before[i.other], 0)) if isinstance(i, Wait) else i
-            for i in self.image.instructions[first:last]
-        ]
+        kept = self.image.instructions[first:last]
+        return [recounted(i) if isinstance(i, Wait) else i for i in kept]

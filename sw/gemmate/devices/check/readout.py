@@ -27,6 +27,7 @@ from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.geometry import SCALE_PITCH_BYTES, TABLE_INDEX_BITS, TABLES, Buffer
 from gemmate_hw.spec.isa import Opcode, Pattern, Transfer
+from gemmate_hw.spec.job import fingerprint
 
 from .rig import Rig
 
@@ -46,10 +47,11 @@ _SCALE_PROBES = 4
 
 
 class Readout:
-    """Reads the buffers of one rig."""
+    """Reads the buffers of one core of a rig."""
 
-    def __init__(self, rig: Rig, config: Config) -> None:
+    def __init__(self, rig: Rig, config: Config, core: int = 0) -> None:
         self._rig, self._config, self._elements = rig, config, elements_of(config)
+        self._core = core
         self._routes: dict[Buffer, Route | None] = {}
 
     def is_proven(self, buffer: Buffer) -> bool:
@@ -107,10 +109,25 @@ class Readout:
         return False
 
     def _run(self, program: Program, **inputs: Array) -> Any:
-        layout = Layout(program)
+        layout = Layout(on_core(program, self._config, self._core))
         dram = layout.dram(inputs)
         self._rig.run(dram, layout.base)
         return layout.read_outputs(dram).get("items")
+
+
+@lru_cache(maxsize=2 * len(Buffer))
+def on_core(program: Program, config: Config, core: int) -> Program:
+    """A program of one core, moved to one of ``config``'s. The cores before it get no work."""
+    image = image_of(program)
+    if not core and config == image.config:
+        return program
+    code = link(config, [replace(task, core=core) for task in image.tasks], image.regions)
+    labels = tuple(
+        replace(x, core=core if isinstance(x.space, Buffer) else 0) for x in image.labels
+    )
+    return Program(
+        replace(image, config=config, fingerprint=fingerprint(config), labels=labels, **code)
+    )
 
 
 def round_trip(config: Config, buffer: Buffer, flip: bool) -> tuple[Program, dict[str, Array]]:

@@ -18,7 +18,7 @@ from gemmate_hw.spec.errors import LIST_BREAK
 from gemmate_hw.spec.geometry import Buffer
 from gemmate_hw.spec.isa import Compute
 
-from .probes import Prober, written
+from .probes import Place, Prober, place_of, written
 from .rig import Rig
 from .search import Finding, find
 
@@ -71,16 +71,20 @@ def _lines(prober: Prober, finding: Finding) -> Iterator[str]:
         yield f"the RTL does not finish it: {finding.probe.failure}"
     for place in finding.probe.wrong:
         yield _difference(prober, listing, finding, place)
-    for buffer in sorted(finding.doubted):
+    for doubted in sorted(finding.doubted):
         yield (
-            f"{space_name(buffer)} also fails a test with known contents, so the fault may lie in "
-            "any part that writes or reads it"
+            f"{_name(prober, doubted)} also fails a test with known contents, so the fault may lie "
+            "in any part that writes or reads it"
         )
     if not finding.surely_first:
         yield "earlier instructions leave DRAM right, but not all their results on chip were read"
 
 
-def _difference(prober: Prober, listing: Listing, finding: Finding, place: Buffer | None) -> str:
+def _name(prober: Prober, place: Place) -> str:
+    return space_name(place.buffer) + f" of core {place.core}" * (prober.image.cores > 1)
+
+
+def _difference(prober: Prober, listing: Listing, finding: Finding, place: Place | None) -> str:
     """The first wrong item of a buffer or the DRAM."""
     image, elements = prober.image, elements_of(prober.image.config)
     task, expected, found = (
@@ -102,17 +106,18 @@ def _difference(prober: Prober, listing: Listing, finding: Finding, place: Buffe
         dtype = np.dtype(region.port.device_dtype if region.port else np.int8)
         where, pitch = f"{space_name(space)} ({region.label})", dtype.itemsize
     else:
-        origin, space, dtype = 0, place, elements.dtypes[place][0]
-        if isinstance(task, Compute) and own_space is place:
+        origin, space, dtype = 0, place.buffer, elements.dtypes[place.buffer][0]
+        if isinstance(task, Compute) and place_of(task, own_space) == place:
             dtype = elements.targets[task.target][1]
-        where, pitch = space_name(space), pitch_bytes(place, dtype)
+        where, pitch = _name(prober, place), pitch_bytes(place.buffer, dtype)
     items = np.unique((wrong - origin) // pitch)
     address = int(items[0]) * pitch
-    name = indexed(*listing.locate(space, address, prober.positions[finding.task]))
+    position = prober.positions[finding.task]
+    name = indexed(*listing.locate(space, address, position, place.core if place else None))
     values = [
         side[origin + address :][: dtype.itemsize].view(dtype)[0] for side in (expected, found)
     ]
-    if place is Buffer.SCALE:
+    if space is Buffer.SCALE:
         record = ", ".join(f"{key} {values[0][key]}" for key in dtype.names or ())
         what = f"expected {record}, found a record that scales differently"
     else:
@@ -120,7 +125,7 @@ def _difference(prober: Prober, listing: Listing, finding: Finding, place: Buffe
         what = "expected {}, found {}".format(
             *(f"{value} (0x{int(value) % 16**digits:0{digits}x})" for value in values)
         )
-    if own_space != space or wrong[0] - origin not in own:
+    if (own_space, place_of(task, own_space)) != (space, place) or wrong[0] - origin not in own:
         count = "this instruction should not write there"
     else:
         count = f"{len(items):,} of its {len(np.unique(own // pitch)):,} items differ"

@@ -22,7 +22,7 @@ from gemmate.program.hazards import Space, Task, accesses
 from gemmate_hw.spec.geometry import Buffer
 from gemmate_hw.spec.isa import Compute
 
-from .probes import Part, Probe, Prober, written
+from .probes import Part, Place, Probe, Prober, place_of, written
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Finding:
 
     task: int
     probe: Probe
-    watched: frozenset[Buffer]
-    doubted: frozenset[Buffer]
+    watched: frozenset[Place]
+    doubted: frozenset[Place]
     """Buffers that the verdict rests on, but that fail a test with known contents."""
     surely_first: bool = True
     """False if the search gave up on earlier results that never reached DRAM."""
@@ -50,9 +50,9 @@ def find(prober: Prober, spare_cycles: int) -> Finding | None:
     finding = _blame(prober, parts[-1], parts[-1].stop, frozenset())
     limit, kind = prober.cycles + spare_cycles, _kind(prober.image.tasks[finding.task])
     for part in parts:
-        for stop, space in _last_chances(part, min(part.stop, finding.task), kind):
-            buffers = frozenset([space] if isinstance(space, Buffer) else [])
-            if not all(b in finding.watched or prober.readout.is_proven(b) for b in buffers):
+        for stop, place in _last_chances(part, min(part.stop, finding.task), kind):
+            buffers = frozenset([place] if place else [])
+            if not all(b in finding.watched or prober.is_proven(b) for b in buffers):
                 continue
             if prober.cycles > limit:
                 return replace(finding, surely_first=False)
@@ -80,27 +80,28 @@ def _parts_up_to_a_difference(prober: Prober) -> list[Part]:
     return [whole] if whole.stop and prober.probe(whole, whole.stop).differs else []
 
 
-def _blame(prober: Prober, part: Part, stop: int, watched: frozenset[Buffer]) -> Finding:
+def _blame(prober: Prober, part: Part, stop: int, watched: frozenset[Place]) -> Finding:
     """Follow back a difference that shows, in DRAM or ``watched``, before task ``stop``."""
-    elements, readout = elements_of(prober.image.config), prober.readout
+    elements = elements_of(prober.image.config)
     while True:
         task = _bisect(prober, part, stop, watched)
         after = prober.probe(part, task + 1, watched)
-        touched = accesses(elements, prober.image.tasks[task])
-        operands = {a.space for a in touched if isinstance(a.space, Buffer) and not a.writes}
+        suspect = prober.image.tasks[task]
+        read = (place_of(suspect, a.space) for a in accesses(elements, suspect) if not a.writes)
+        operands = set(filter(None, read))
         before = prober.probe(part, task, operands - watched)
         wrong = {buffer for buffer in before.wrong if buffer is not None}
-        believed = set(filter(readout.is_proven, wrong))
+        believed = set(filter(prober.is_proven, wrong))
         if believed != wrong and _explains(prober, task, before, after):
-            believed = wrong - {Buffer.SCALE}
+            believed = {place for place in wrong if place.buffer is not Buffer.SCALE}
         if not believed:
             seen = wrong | {buffer for buffer in after.wrong if buffer is not None}
-            doubted = frozenset(buffer for buffer in seen if not readout.is_proven(buffer))
+            doubted = frozenset(buffer for buffer in seen if not prober.is_proven(buffer))
             return Finding(task, after, watched, doubted)
         stop, watched = task, watched | believed
 
 
-def _bisect(prober: Prober, part: Part, stop: int, watched: frozenset[Buffer]) -> int:
+def _bisect(prober: Prober, part: Part, stop: int, watched: frozenset[Place]) -> int:
     """A task before which the devices agree, and after which they differ."""
     return part.start + bisect_left(
         range(part.start, stop - 1), True, key=lambda t: prober.probe(part, t + 1, watched).differs
@@ -114,14 +115,16 @@ def _explains(prober: Prober, index: int, before: Probe, after: Probe) -> bool:
         return False  # A store would only repeat how the output buffer was read.
     golden = GoldenCore(prober.image.config)
     for buffer, contents in golden.buffers.items():
-        unread = buffer is Buffer.SCALE or buffer not in before.found
-        contents[:] = (before.expected if unread else before.found)[buffer]
+        place = Place(task.core, buffer)
+        unread = buffer is Buffer.SCALE or place not in before.found
+        contents[:] = (before.expected if unread else before.found)[place]
     golden.compute(task)
     space, addresses = written(elements_of(prober.image.config), task)
+    dest = place_of(task, space)
     return (
-        isinstance(space, Buffer)
-        and space in after.found
-        and np.array_equal(golden.buffers[space][addresses], after.found[space][addresses])
+        dest is not None
+        and dest in after.found
+        and np.array_equal(golden.buffers[dest.buffer][addresses], after.found[dest][addresses])
     )
 
 
@@ -129,16 +132,17 @@ def _kind(task: Task) -> object:
     return task.opcode, task.op if isinstance(task, Compute) else None
 
 
-def _last_chances(part: Part, stop: int, kind: object) -> Iterator[tuple[int, Space]]:
+def _last_chances(part: Part, stop: int, kind: object) -> Iterator[tuple[int, Place | None]]:
     """When and where to look, in order to see every byte that tasks of one kind write."""
     elements = elements_of(part.image.config)
-    unseen: dict[Space, set[int]] = defaultdict(set)
+    unseen: dict[tuple[Space, Place | None], set[int]] = defaultdict(set)
     for index in range(part.start, stop):
         task = part.image.tasks[index]
         space, addresses = written(elements, task)
-        if unseen[space] and not unseen[space].isdisjoint(addresses.tolist()):
-            yield index, space
-            unseen[space].clear()
+        left = unseen[space, place := place_of(task, space)]
+        if left and not left.isdisjoint(addresses.tolist()):
+            yield index, place
+            left.clear()
         if _kind(task) == kind:
-            unseen[space].update(addresses.tolist())
-    yield from ((stop, space) for space, left in unseen.items() if left)
+            left.update(addresses.tolist())
+    yield from ((stop, place) for (_, place), left in unseen.items() if left)

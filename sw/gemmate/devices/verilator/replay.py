@@ -14,9 +14,9 @@ from gemmate.devices.driver import Driver
 from gemmate.program.program import Image
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
-from gemmate_hw.spec.geometry import Stage
+from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.isa import Wait
-from gemmate_hw.spec.registers import REGISTERS
+from gemmate_hw.spec.registers import BANK_BYTES, REGISTERS
 
 from .simulator import Simulator
 
@@ -40,8 +40,11 @@ class SimulatorRig:
 
     def run(self, dram: Array, base: int) -> int:
         self._driver.settle()
+        followers = [0] * (self._config.cores - 1)  # Any that the job takes shows that it moves.
         with self._simulator.attached(dram, base):
-            return self._driver.run(base, marks=0, on_poll=lambda _: None).cycles
+            return self._driver.run(
+                base, marks=0, follower_marks=followers, on_poll=lambda _: None
+            ).cycles
 
     def close(self) -> None:
         self._simulator.close()
@@ -74,19 +77,22 @@ class Replay:
 
     def cycles_of(self, image: Image, position: int, limit: int) -> range:
         """Cycles that hold an instruction's work. They end by ``limit``, even if it never does."""
-        queue = image.instructions[position].queue
-        earlier = [i for i in image.instructions[:position] if i.queue is queue]
-        tokens = {i.other: i.count for i in earlier if isinstance(i, Wait)}
+        task, peer_core = image.instructions[position], Geometry(self._config).peer_core
+        own = task.core, task.queue
+        earlier = [i for i in image.instructions[:position] if (i.core, i.queue) == own]
+        tokens = {
+            (peer_core(i.core, i.peer), i.other): i.count for i in earlier if isinstance(i, Wait)
+        }
         slot = sum(not isinstance(i, Wait) for i in earlier)
-        *_, ready, retired = self.times([*tokens.items(), (queue, slot), (queue, slot + 1)], limit)
+        *_, ready, retired = self.times([*tokens.items(), (own, slot), (own, slot + 1)], limit)
         return range(max(ready - _LEAD_CYCLES, 0), retired)
 
-    def times(self, counts: list[tuple[Stage, int]], limit: int) -> list[int]:
-        """Wait for each queue in turn to have retired so many, and give the cycle after each."""
+    def times(self, counts: list[tuple[tuple[int, Stage], int]], limit: int) -> list[int]:
+        """Wait for each core's queue in turn to have retired so many; give the cycle after each."""
         times = []
         with self._started() as simulator:
-            for queue, count in counts:
-                offset = REGISTERS[f"{queue.name.lower()}_retired"].offset
+            for (core, queue), count in counts:
+                offset = core * BANK_BYTES + REGISTERS[f"{queue.name.lower()}_retired"].offset
                 while simulator.read(offset) < count and simulator.now - self._origin < limit:
                     simulator.pause(_POLL_CYCLES)
                 times.append(min(simulator.now - self._origin, limit))

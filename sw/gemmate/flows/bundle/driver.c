@@ -55,26 +55,33 @@ static int spend(const gemmate_job *job, uint32_t *left_microseconds) {
   return 1;
 }
 
-/* Abort every job and clear every fault. Returns 0 if the memory leaves a burst open. */
-static int settle(const gemmate_job *job) {
-  uint32_t left_microseconds = STOP_MICROSECONDS;
+/* Abort a core's jobs and clear its faults. Returns 0 if the memory leaves a burst open. */
+static int settle_bank(const gemmate_job *job, uint32_t bank, uint32_t *left_microseconds) {
   /* A turn for each waiting job, the running one, a fault, and nothing. */
   for (int turn = 0; turn < GEMMATE_JOB_QUEUE_DEPTH + 3; ++turn) {
-    if (!get(job, GEMMATE_REG_STATUS)) {
-      put(job, GEMMATE_REG_IRQ_STATUS, EVENTS);
+    if (!(get(job, bank + GEMMATE_REG_STATUS) & ~GEMMATE_STATUS_LENT_MASK)) {
+      put(job, bank + GEMMATE_REG_IRQ_STATUS, EVENTS);
       return 1;
     }
-    put(job, GEMMATE_REG_COMMAND,
+    put(job, bank + GEMMATE_REG_COMMAND,
         GEMMATE_COMMAND_ABORT_MASK | GEMMATE_COMMAND_CLEAR_MASK |
             GEMMATE_COMMAND_CLEAR_REFUSED_MASK);
     for (;;) {
-      put(job, GEMMATE_REG_IRQ_STATUS, EVENTS);
-      const uint32_t status = get(job, GEMMATE_REG_STATUS);
+      put(job, bank + GEMMATE_REG_IRQ_STATUS, EVENTS);
+      const uint32_t status = get(job, bank + GEMMATE_REG_STATUS);
       if (status & GEMMATE_STATUS_FAULT_MASK || !(status & GEMMATE_STATUS_BUSY_MASK)) break;
-      if (!spend(job, &left_microseconds)) return 0;
+      if (!spend(job, left_microseconds)) return 0;
     }
   }
   return 0;
+}
+
+/* The first core goes first, since it may have borrowed the others. */
+static int settle(const gemmate_job *job) {
+  uint32_t left_microseconds = STOP_MICROSECONDS;
+  for (uint32_t core = 0; core < GEMMATE_CONFIG_CORES; ++core)
+    if (!settle_bank(job, core * GEMMATE_BANK_BYTES, &left_microseconds)) return 0;
+  return 1;
 }
 
 static uint32_t adler32(const uint8_t *bytes, uint32_t count) {
@@ -102,8 +109,13 @@ static void describe(const gemmate_job *job, const gemmate_model *model) {
   memset(&descriptor, 0, sizeof descriptor);
   descriptor.version = GEMMATE_DESCRIPTOR_VERSION;
   descriptor.fingerprint = GEMMATE_FINGERPRINT;
-  descriptor.code_address = job->bus_address_ + model->code_offset_;
-  descriptor.code_words = model->code_words_;
+  descriptor.code_address = job->bus_address_ + model->streams_[0][0];
+  descriptor.code_words = model->streams_[0][1];
+  descriptor.followers = model->cores - 1;
+  for (uint32_t core = 1; core < model->cores; ++core) {
+    descriptor.follower_offsets[core - 1] = model->streams_[core][0] - model->streams_[0][0];
+    descriptor.follower_words[core - 1] = model->streams_[core][1];
+  }
   for (uint32_t i = 0; i < model->region_count_; ++i) {
     descriptor.regions[i].base = job->bus_address_ + model->regions_[i][0];
     descriptor.regions[i].size_bytes = model->regions_[i][1];
@@ -114,7 +126,7 @@ static void describe(const gemmate_job *job, const gemmate_model *model) {
 gemmate_result gemmate_load(gemmate_job *job, const gemmate_platform *platform,
                             const gemmate_memory *memory, const gemmate_model *model,
                             const void *image, size_t image_bytes) {
-  const uint32_t code = model->code_offset_, end = model->image_bytes_;
+  const uint32_t code = model->streams_[0][0], end = model->image_bytes_;
   memset(job, 0, sizeof *job);
   job->platform_ = *platform;
   job->memory_ = (uint8_t *)memory->pointer;
@@ -144,9 +156,11 @@ static gemmate_result note_fault(gemmate_job *job) {
   job->cause = (fault & GEMMATE_FAULT_CAUSE_MASK) >> GEMMATE_FAULT_CAUSE_SHIFT;
   job->stage = (fault & GEMMATE_FAULT_STAGE_MASK) >> GEMMATE_FAULT_STAGE_SHIFT;
   job->index = get(job, GEMMATE_REG_FAULT_INDEX);
+  job->core = (fault & GEMMATE_FAULT_CORE_MASK) >> GEMMATE_FAULT_CORE_SHIFT;
   return GEMMATE_ERROR_FAULT;
 }
 
+/* The first core's registers tell of the whole job, however many cores it takes. */
 static gemmate_result execute(gemmate_job *job) {
   uint32_t left_microseconds = job->timeout_microseconds;
   put(job, GEMMATE_REG_JOB_HIGH, (uint32_t)(job->bus_address_ >> 32));
@@ -165,7 +179,7 @@ static gemmate_result execute(gemmate_job *job) {
 gemmate_result gemmate_run(gemmate_job *job) {
   const gemmate_model *model = job->model_;
   if (!model) return GEMMATE_ERROR_ARGUMENT;
-  job->cycles = job->cause = job->stage = job->index = 0;
+  job->cycles = job->cause = job->stage = job->index = job->core = 0;
   if (!settle(job)) return GEMMATE_ERROR_BUSY;
 
   uint32_t first = model->memory_bytes, stop = 0; /* Around the outputs. */

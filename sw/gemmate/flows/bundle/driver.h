@@ -1,7 +1,7 @@
 /* Runs a bundled model on the accelerator. C99 and C++. Written by `gemmate compile --bundle`.
 
    The driver allocates nothing and keeps no state of its own. It takes the accelerator for itself:
-   call it from one thread at a time, and queue no job beside it. */
+   call it from one thread at a time, and queue no job beside it, on any core. */
 
 #ifndef GEMMATE_DRIVER_H
 #define GEMMATE_DRIVER_H
@@ -75,9 +75,11 @@ typedef struct gemmate_model {
   const char *name;
   uint32_t memory_bytes;
   uint64_t predicted_cycles;
+  uint32_t cores; /* That its job takes. */
   uint32_t input_count, output_count;
   const gemmate_port *inputs, *outputs;
-  uint32_t image_bytes_, checksum_, code_offset_, code_words_, timeout_microseconds_;
+  uint32_t image_bytes_, checksum_, timeout_microseconds_;
+  const uint32_t (*streams_)[2]; /* Each core's code: an offset, and a length in words. */
   uint32_t zero_offset_, ports_offset_; /* Scratch between these starts each run at zero. */
   uint32_t region_count_;
   const uint32_t (*regions_)[2]; /* An offset and a size each. */
@@ -87,8 +89,9 @@ typedef struct gemmate_model {
 typedef struct gemmate_job {
   uint32_t timeout_microseconds; /* For a run. Loading sets it, and you may then change it. */
   uint64_t cycles;               /* Of the latest run, if its job ended. */
-  /* Of its fault: a GEMMATE_CAUSE_..., a GEMMATE_STAGE_... and an instruction. Otherwise 0. */
-  uint32_t cause, stage, index;
+  /* Of its fault: a GEMMATE_CAUSE_..., a GEMMATE_STAGE_..., an instruction and its core.
+     Otherwise 0. */
+  uint32_t cause, stage, index, core;
   const gemmate_model *model_;
   uint8_t *memory_;
   uint64_t bus_address_;

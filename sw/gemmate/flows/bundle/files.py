@@ -90,7 +90,10 @@ def bundle(program: Program, config: Config, title: str) -> Bundle:
         "fingerprint": image.fingerprint,
         "layout": layout,
         "regions": list(zip(offsets, sizes, strict=True)),
-        "code_words": len(image.code) // WORD_BYTES,
+        "streams": [
+            (offset, len(stream) // WORD_BYTES)
+            for offset, stream in zip(image.addresses().streams, image.streams, strict=True)
+        ],
         "binaries": binaries,
         "checksum": zlib.adler32(binaries["image"][layout.code_address :]),
         "predicted_cycles": cycles,

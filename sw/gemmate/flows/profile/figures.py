@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from gemmate.devices.activity import Steps
 from gemmate.flows.measures import utilization
-from gemmate_hw.spec.geometry import Geometry
+from gemmate_hw.spec.geometry import Geometry, memory_port_name
 
 from .run import Run
 from .waits import State, states_of
@@ -52,6 +53,14 @@ class Figures:
         return max(waits, key=lambda state: self.state_cycles[state], default=None)
 
 
+class PortFigures(NamedTuple):
+    name: str
+    cores: Sequence[int]
+    stages: Sequence[str]
+    read_bytes: int
+    write_bytes: int
+
+
 def layer_figures(run: Run) -> list[Figures]:
     macs = [layer.macs for layer in run.result.layers]
     predicted = [layer.cycles for layer in run.prediction.layers]
@@ -61,6 +70,24 @@ def layer_figures(run: Run) -> list[Figures]:
 def job_figures(run: Run) -> Figures:
     macs = sum(layer.macs for layer in run.result.layers)
     return next(_figures(run, [0, run.activity.cycles], [macs], [run.prediction.cycles]))
+
+
+def port_figures(run: Run) -> list[PortFigures]:
+    activity, geometry = run.activity, Geometry(run.config)
+
+    def moved_bytes(beats: Steps) -> int:
+        return beats.sums([0, activity.cycles])[0] * geometry.bus_bytes
+
+    return [
+        PortFigures(
+            memory_port_name(port),
+            cores,
+            [stage.name.lower() for stage in geometry.port_stages[port]],
+            moved_bytes(activity.read_beats[port]),
+            moved_bytes(activity.write_beats[port]),
+        )
+        for port, cores in enumerate(geometry.port_cores)
+    ]
 
 
 def _figures(

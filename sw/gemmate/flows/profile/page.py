@@ -6,13 +6,13 @@ from pathlib import Path
 
 import jinja2
 
-from gemmate.flows.measures import milliseconds
+from gemmate.flows.measures import arrays_text, milliseconds
 from gemmate.program.files import replacing
 from gemmate.program.program import image_of
 from gemmate_hw.spec.errors import printable
 from gemmate_hw.spec.memory import resolve_memory
 
-from .figures import Figures, job_figures, layer_figures
+from .figures import Figures, job_figures, layer_figures, port_figures
 from .roofline import Roofline
 from .run import Run
 from .waits import MEANINGS, states_of
@@ -33,6 +33,8 @@ def write_page(path: Path, run: Run) -> None:
     page = environment.get_template("page.html.jinja").render(
         run=run,
         config=run.config,
+        arrays=arrays_text(run.config),
+        ports=port_figures(run),
         memory=resolve_memory(run.config.memory),
         milliseconds=milliseconds(run.activity.cycles, run.config),
         job=job_figures(run),

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmate.devices.activity import Steps
-from gemmate.program.disassembler import Listing, array_text
+from gemmate.flows.measures import arrays_text
+from gemmate.program.disassembler import Listing
 from gemmate.program.files import replacing
 from gemmate.program.program import image_of
 from gemmate_hw.spec.arithmetic import Array
@@ -64,7 +65,7 @@ def _events(run: Run) -> Iterator[dict[str, Any]]:
         return (stop - start) / 1000
 
     title = (
-        f"{printable(run.name)}, simulated: {array_text(config)}, "
+        f"{printable(run.name)}, simulated: {arrays_text(config)}, "
         f"{config.clock_mhz:g} MHz, {run.memory_name} memory"
     )
     if host_ops := run.result.host_ops:

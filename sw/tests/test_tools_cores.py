@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 import gemmate
+from board_rigs import bitstream
+from board_rigs import board as board
 from bundle_bench import BASE, Board, Model, Result, build
 from configs import THREE_CORES, TINY
 from digits_data import MODEL_PATH
 from gemmate import Assembler, GemmateError
 from gemmate.api.waves import Window
-from gemmate.devices.check.probes import written
 from gemmate.devices.check.report import explain
 from gemmate.devices.golden import GoldenCore
 from gemmate.devices.layout import Layout
@@ -24,7 +25,6 @@ from gemmate.flows import selftest
 from gemmate.flows.bundle.files import bundle
 from gemmate.flows.export import export
 from gemmate.flows.pnr import place_and_route
-from gemmate.program.elements import elements_of
 from gemmate.program.program import Program, image_of
 from gemmate.program.turns import encode_turns
 from gemmate_hw.spec.geometry import Stage
@@ -33,7 +33,7 @@ from gemmate_hw.spec.job import DESCRIPTOR
 from gemmate_hw.spec.registers import BANK_BYTES, REGISTERS, Cause
 from pictures import Page, read_trace
 from test_bundle_driver import run_main
-from test_check import Faulty, first, named, only
+from test_check import Faulty, named, only, spoil
 from test_cli import cli as cli
 from test_profile import QUEUES, cycles_in, number, state_cycles
 
@@ -107,30 +107,43 @@ def test_a_check_names_a_wrong_instruction_of_each_kind_on_each_core():
     assert len(seen) == 3 * len(QUEUES)
 
 
+def spoil_last_load(program, monkeypatch):
+    """On the golden device, which needs no build. Gives its position."""
+    guilty = [task for task in image_of(program).tasks if task.opcode is Opcode.LOAD][-1]
+    execute = GoldenCore.execute
+
+    def wrong_load(core, task, job):
+        execute(core, task, job)
+        if task == guilty:
+            spoil(core, task, job, byte=9)
+
+    monkeypatch.setattr(GoldenCore, "execute", wrong_load)
+    return image_of(program).instructions.index(guilty)
+
+
 @pytest.mark.parametrize("cores", [1, 2, 3])
 def test_a_check_of_the_rtl_names_the_core_and_the_cycles(cli, monkeypatch, cores):
     program, last = ring(cores), cores - 1
     program.save("ring.gmx")
     np.save("x.npy", X["x"])
     cli("run ring.gmx --input x.npy --check --trace t.json")
-    guilty = [t for t in image_of(program).tasks if t.opcode is Opcode.LOAD][-1]
-    execute = GoldenCore.execute
-
-    def wrong_load(core, task, job):
-        execute(core, task, job)
-        if task == guilty:
-            buffer, addresses = written(elements_of(THREE_CORES), task)
-            core.buffers[buffer][addresses[9]] ^= 4
-
-    monkeypatch.setattr(GoldenCore, "execute", wrong_load)
+    guilty = spoil_last_load(program, monkeypatch)
     message = cli("run ring.gmx --input x.npy --check", 1).err
-    assert named(message) == first(program, lambda task: task == guilty)
+    assert named(message) == guilty
     assert f"the input buffer{f' of core {last}' * (cores > 1)}, second{last}[1,0,1]:" in message
     assert "known contents" not in message  # That core's buffers can be read.
     start, stop = map(int, re.search(r"--cycles (\d+):(\d+)", message).groups())
     load = read_trace("t.json").tracks[f"core{last} load"][-1]["args"]
     assert load["cycle"] - 200 < start <= load["cycle"]
     assert 0 <= stop - load["cycle"] - load["cycles"] < 32
+
+
+def test_a_check_on_a_board_names_the_core(board, monkeypatch):
+    bitstream("gemmate.bit", THREE_CORES)
+    guilty = spoil_last_load(program := ring(3), monkeypatch)
+    with gemmate.open_device("pynq", THREE_CORES) as device:
+        with pytest.raises(GemmateError, match=rf"instruction {guilty} \(core2\.load#1\)"):
+            device.run(program, X, check=True)
 
 
 def test_the_waves_of_a_failed_layer_end_with_its_slowest_core():
@@ -211,54 +224,54 @@ def firmware(tmp_path_factory, compile_cxx):
 
 
 @pytest.fixture
-def board(firmware):
+def bench(firmware):
     return Board(firmware[0], THREE_CORES)
 
 
-def test_a_bundle_runs_on_one_two_and_three_cores(firmware, board):
+def test_a_bundle_runs_on_one_two_and_three_cores(firmware, bench):
     for cores in (3, 1, 2):
-        model = Model(board, firmware[1], f"ring{cores}")
+        model = Model(bench, firmware[1], f"ring{cores}")
         assert (model.load(), model.self_test()) == (Result.OK, Result.OK)
         assert model.macro("CORES") == str(cores)
         expected = np.roll(X["x"][:cores], -1, axis=0)
         np.testing.assert_array_equal(model.infer(X["x"])[0], expected.ravel())
 
 
-def test_a_bundle_names_the_core_that_faults(firmware, board, capfd):
-    assert "PASS" in run_main(board.firmware, capfd)[1]
-    stream, write = image_of(ring(3)).addresses().streams[2], board.write
+def test_a_bundle_names_the_core_that_faults(firmware, bench, capfd):
+    assert "PASS" in run_main(bench.firmware, capfd)[1]
+    stream, write = image_of(ring(3)).addresses().streams[2], bench.write
 
     def spoiling(offset, value):
         if offset == REGISTERS["job"].offset:
-            board.dram[stream] = 0
+            bench.dram[stream] = 0
         write(offset, value)
 
-    board.write = spoiling
-    status, printed = run_main(board.firmware, capfd)
+    bench.write = spoiling
+    status, printed = run_main(bench.firmware, capfd)
     assert status == 1 and printed.endswith("ILLEGAL at FETCH instruction 0 of core 2\n")
-    board.write, model = write, Model(board, firmware[1], "ring3")
+    bench.write, model = write, Model(bench, firmware[1], "ring3")
     assert (model.load(), model.self_test(), model.job.core) == (Result.OK, Result.OK, 0)
 
 
-def test_a_bundle_stops_every_core(firmware, board):
+def test_a_bundle_stops_every_core(firmware, bench):
     def statuses():
-        return [board.read(core * BANK_BYTES + REGISTERS["status"].offset) for core in range(3)]
+        return [bench.read(core * BANK_BYTES + REGISTERS["status"].offset) for core in range(3)]
 
-    model = Model(board, firmware[1], "ring3")
+    model = Model(bench, firmware[1], "ring3")
     assert model.load() is Result.OK
     usual, model.job.timeout_microseconds = model.job.timeout_microseconds, 1
     assert model.self_test() is Result.TIMEOUT
-    board.wait(0)
+    bench.wait(0)
     assert statuses() == [0, 0, 0]
     model.job.timeout_microseconds = usual
 
     # What an earlier process left on another core would keep `interrupt` high, or hold the core.
     for name, value in {"irq_enable": 1, "job": BASE}.items():
-        board.write(2 * BANK_BYTES + REGISTERS[name].offset, value)
-    board.wait(0)
-    fault = REGISTERS["fault"].layout.unpack(board.read(2 * BANK_BYTES + REGISTERS["fault"].offset))
+        bench.write(2 * BANK_BYTES + REGISTERS[name].offset, value)
+    bench.wait(0)
+    fault = REGISTERS["fault"].layout.unpack(bench.read(2 * BANK_BYTES + REGISTERS["fault"].offset))
     assert (fault["cause"], fault["stage"]) == (Cause.DESCRIPTOR, Stage.FETCH)
-    board.wait = lambda _: board.rtl.pause(1 << 20) or 1
+    bench.wait = lambda _: bench.rtl.pause(1 << 20) or 1
     model.job.timeout_microseconds = 1
     assert (model.self_test(), statuses()) == (Result.OK, [0, 0, 0])
 

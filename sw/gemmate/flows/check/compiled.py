@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gemmate.graph import reference
 from gemmate.graph.model import Constant, Graph, Node
 from gemmate.graph.nests import Nest
 from gemmate.graph.ports import Port
+from gemmate.program.program import Program
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import LIST_BREAK, GemmateError
@@ -25,21 +27,23 @@ def check_compiled(
     outputs: Mapping[str, Array],
     config: Config,
     planner: str,
+    mode: str | None = None,
 ) -> dict[str, Array]:
     """Refuse ``outputs`` unless they are the reference's, and give all of its tensors."""
     started = graph.interface.start(inputs)
     tensors = reference.evaluate(graph, started.arrays)
     for name, expected in graph.interface.finish(started, tensors).items():
         if outputs[name].tobytes() != expected.tobytes():
+            build = partial(compile_graph, config=config, planner=planner, mode=mode)
             raise GemmateError(
                 f"output {name!r} differs from the reference in "
                 f"{np.count_nonzero(outputs[name] != expected):,} of {expected.size:,} values, "
-                f"which is a fault in Gemmate{LIST_BREAK}{_blame(graph, tensors, config, planner)}"
+                f"which is a fault in Gemmate{LIST_BREAK}{_blame(graph, tensors, build)}"
             )
     return tensors
 
 
-def _blame(graph: Graph, tensors: Mapping[str, Array], config: Config, planner: str) -> str:
+def _blame(graph: Graph, tensors: Mapping[str, Array], build: Callable[[Graph], Program]) -> str:
     """Bisects, by compiling the graph only as far as one tensor."""
 
     def errors(part: list[Node]) -> Array:
@@ -48,8 +52,8 @@ def _blame(graph: Graph, tensors: Mapping[str, Array], config: Config, planner: 
         inputs = {x: _port(x, tensors[x]) for x in graph.inputs if x in read}
         shapes = {x: graph.tensors[x] for x in (*read, name)}
         alone = Graph(inputs, {name: _port(name, tensors[name])}, shapes, tuple(part))
-        program = compile_graph(simplified(alone), config, planner)
-        with open_device("golden", config) as device:
+        program = build(simplified(alone))
+        with open_device("golden", program.config) as device:
             found = device.run(program, {x: tensors[x] for x in inputs}).outputs[name]
         distances: Array = np.abs(found.astype(np.int64) - tensors[name])
         return distances

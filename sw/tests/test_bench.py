@@ -13,6 +13,7 @@ from configs import TINY
 from gemmate import Device, GemmateError
 from gemmate.flows.bench import (
     compiling,
+    cores,
     gemm,
     jobs,
     networks,
@@ -23,7 +24,7 @@ from gemmate.flows.bench import (
     speed,
 )
 from gemmate.flows.bench.networks import Stage, Stem
-from gemmate.flows.bench.random_layers import random_inputs
+from gemmate.flows.bench.random_layers import INPUT, RandomLayers, random_inputs
 from gemmate.graph import reference
 from gemmate.graph.ports import inputs_to_device
 from gemmate.graph.rules import check_graph
@@ -173,6 +174,38 @@ def test_ports(bench, monkeypatch):
         assert run["macs"] == count * 8 * 16 * 8
         assert run["speedup"] == runs[memory, 1]["cycles"] / run["cycles"]
     assert f"{runs['zcu104', 4]['speedup']:.3f}" in text and "4 ports" in drawn
+
+
+def test_cores(bench, monkeypatch):
+    """Only `tiny` with one core and with three is at hand."""
+
+    def network():
+        net = RandomLayers(12, 4)
+        net.dense("fc", net.conv("conv", INPUT, 12, 3), 24, activation=None)
+        return net.graph()
+
+    def on_own_ports(graph, config, right=cores.compile_graph, **how):
+        return right(graph, replace(config, memory_ports=2), **how)
+
+    workloads = {"one": network, "batch": lambda: networks.batched(network(), 3)}
+    monkeypatch.setattr(cores, "WORKLOADS", {k: cores.Workload(v) for k, v in workloads.items()})
+    monkeypatch.setattr(cores, "CORE_COUNTS", (3,))
+    monkeypatch.setattr(cores, "compile_graph", on_own_ports)
+    monkeypatch.setattr(cores, "resnet18", network)
+    report, text, drawn = bench("cores")
+    runs = {(run["name"], run["mode"]): run for run in report["runs"]}
+    assert list(runs) == [(x, mode) for x in workloads for mode in (None, "together", "apart")]
+    assert [run["jobs"] for run in runs.values()] == [1, 1, 3, 1, 1, 1]
+    assert (
+        runs["batch", None]["macs"] == runs["one", "apart"]["macs"] == 3 * runs["one", None]["macs"]
+    )
+    for (name, mode), run in runs.items():
+        assert run["speedup"] == run["jobs"] * runs[name, None]["cycles"] / run["cycles"]
+        assert 2 < run["convolution_speedup"] < 3.1 if mode else run["convolution_speedup"] == 1
+        assert 0 < run["dense_cycles"] < run["cycles"]
+        assert f"{run['convolution_speedup']:.3f}" in text
+    assert report["presets"][0]["cycles"] == runs["one", None]["cycles"]
+    assert "3 cores, apart" in drawn
 
 
 def test_residual_finds_the_worst_predicted_layer(bench, monkeypatch):

@@ -31,6 +31,7 @@ _SUITES = {
     "models": ("memory", "plot", "network", "pretrained"),
     "planners": ("memory", "plot", "network", "design", "rtl"),
     "ports": ("memory", "plot"),
+    "cores": ("memory", "plot", "network"),
     "gemm": ("memory", "plot"),
     "residual": ("memory", "plot", "network"),
     "torch": ("memory", "network"),
@@ -51,9 +52,7 @@ _MAX_RUNS = 100_000
 @click.argument("suite", type=click.Choice(list(_SUITES)), metavar="SUITE")
 @config_option
 @memory_option
-@click.option(
-    "--network", metavar="NAME", help="Only this network, for models, planners, residual and torch."
-)
+@click.option("--network", metavar="NAME", help="Only this network, for a suite that has several.")
 @click.option("--design", metavar="NAME", help="Only 16x16, 32x32 or 64x64, for planners.")
 @click.option("--rtl", is_flag=True, help="Simulate what planners would predict.")
 @click.option("--pretrained", is_flag=True, help="For models: download ResNet-50 and run a photo.")
@@ -79,6 +78,7 @@ def command(suite: str, config: Config, as_json: bool, **options: Any) -> None:
     models    ResNet-50, MobileNets, a U-Net and YOLOv8n's backbone, whole
     planners  The planner against three baselines, in predicted cycles
     ports     1 to 4 memory ports
+    cores     VGG16 on 1, 2 and 4 cores in both modes; ResNet-18 on two boards
     gemm      Square and skinny matrix products
     residual  Other residual networks, and the cycle model's error
     torch     Pretrained VGG16 and ResNet-18 from PyTorch; it downloads them

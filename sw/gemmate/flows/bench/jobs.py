@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmate.api.device import Device, open_device
+from gemmate.api.device import Device, open_device, run_together
 from gemmate.api.result import Result
 from gemmate.compiler.cycles.model import predict
 from gemmate.compiler.matmul import compile_matmul
@@ -89,6 +89,30 @@ def simulate(job: Job) -> dict[str, Any]:
             {"name": ran.name, "kind": ran.kind, **figures(ran.macs, ran.cycles, predicted.cycles)}
             for ran, predicted in zip(result.layers, prediction.layers, strict=True)
         ],
+    }
+
+
+def simulate_at_once(job: Job, copies: int) -> dict[str, Any]:
+    """Several exact runs, started together. A layer ends when it has in them all."""
+    with open_device("verilator", job.program.config) as device:
+        results, cycles = run_together(device, [(job.program, job.inputs)] * copies)
+        for result in results:
+            check_exact(job, result, device)
+    own = [[layer.cycles or 0 for layer in result.layers] for result in results]
+    # Each is taken to end with the last, so a job that started late lengthens the first layer.
+    ends = np.max([cycles - sum(spent) + np.cumsum(spent) for spent in own], 0)
+    layers = [
+        {"name": layer.name, "macs": copies * layer.macs, "cycles": int(spent)}
+        for layer, spent in zip(results[0].layers, np.diff(ends, prepend=0), strict=True)
+    ]
+    macs = copies * sum(layer.macs for layer in results[0].layers)
+    share = utilization(macs, cycles, job.program.config)
+    return {
+        "name": job.name,
+        "macs": macs,
+        "cycles": cycles,
+        "utilization": share,
+        "layers": layers,
     }
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gemmate.graph.model import Graph
+from gemmate.graph.ports import Port
 
 from .random_layers import INPUT, RandomLayers
 
@@ -75,14 +76,30 @@ def resnet50() -> Graph:
     return residual_network(SIDE, Stem(), RESNET50_STAGES)
 
 
-def vgg16() -> Graph:
-    net, x = RandomLayers(SIDE, COLOURS), INPUT
+def vgg16(side: int = SIDE) -> Graph:
+    net, x = RandomLayers(side, COLOURS), INPUT
     for stage, (channels, convs) in enumerate(((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)), 1):
         for number in range(convs):
             x = net.conv(f"conv{stage}_{number + 1}", x, channels, 3)
         x = net.max_pool(f"pool{stage}", x, 2)
     net.dense("fc8", net.dense("fc7", net.dense("fc6", x, 4096), 4096), CLASSES, activation=None)
     return net.graph()
+
+
+def batched(graph: Graph, images: int) -> Graph:
+    """One of these networks, for a batch."""
+
+    def ports(single: Mapping[str, Port]) -> dict[str, Port]:
+        return {
+            name: replace(
+                port, shape=(images, *port.shape[1:]), device_shape=(images, *port.device_shape[1:])
+            )
+            for name, port in single.items()
+        }
+
+    tensors = {name: (images, *shape[1:]) for name, shape in graph.tensors.items()}
+    nodes = tuple(replace(node, macs=node.macs * images) for node in graph.nodes)
+    return Graph(ports(graph.inputs), ports(graph.outputs), tensors, nodes)
 
 
 def convolution(side: int, channels_in: int, channels_out: int, kernel: int, stride: int) -> Graph:

@@ -1,0 +1,87 @@
+"""The same networks on one, two and four cores, and ResNet-18 on the presets that have several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from gemmate.compiler.network import check_widths, compile_graph
+from gemmate.devices.backend import Progress
+from gemmate.graph.model import Graph
+from gemmate.program.program import APART, MODES, TOGETHER, image_of
+from gemmate_hw.spec.config import Config, config_to_dict
+
+from .jobs import Job, network_job, simulate, simulate_at_once, with_error
+from .networks import batched, resnet18, vgg16
+from .steps import steps
+
+CORE_COUNTS = (2, 4)
+PRESETS = ("kv260", "zcu104")
+_DENSE_PREFIX = "fc"
+
+
+class Workload(NamedTuple):
+    graph: Callable[[], Graph]
+    modes: Sequence[str] = MODES
+
+
+WORKLOADS = {
+    "vgg16-96": Workload(lambda: vgg16(96)),
+    "vgg16-224": Workload(vgg16, [TOGETHER]),  # Four jobs at once would take an hour to simulate.
+    "vgg16-32-batch16": Workload(lambda: batched(vgg16(32), 16)),
+}
+
+
+def measure(
+    config: Config, names: Sequence[str], presets: dict[str, Config], progress: Progress
+) -> dict[str, Any]:
+    """Every count of cores has the config's array, ports and memory."""
+    check_widths(config)
+    runs = (run for name in names for run in _scaling(config, name))
+    total = sum(1 + len(CORE_COUNTS) * len(WORKLOADS[name].modes) for name in names)
+    return {
+        "config": config_to_dict(config),
+        "runs": [run for _, run in zip(steps(range(total), progress), runs, strict=True)],
+        "presets": [_preset(*pair) for pair in steps(presets.items(), progress)],
+    }
+
+
+def _scaling(config: Config, name: str) -> Iterator[dict[str, Any]]:
+    graph = WORKLOADS[name].graph()
+    job = network_job(name, graph, replace(config, cores=1))
+    yield (alone := _run(job, None))
+    for cores, mode in product(CORE_COUNTS, WORKLOADS[name].modes):
+        program = compile_graph(graph, replace(config, cores=cores), mode=mode)
+        yield _run(replace(job, program=program), alone)
+
+
+def _run(job: Job, alone: dict[str, Any] | None) -> dict[str, Any]:
+    """Apart, cores that the job leaves free run it too, and speed-ups count all those jobs."""
+    program, mode = job.program, image_of(job.program).mode
+    jobs = program.config.cores if mode == APART and program.cores == 1 else 1
+    if jobs > 1:
+        run = simulate_at_once(job, jobs) | {"predicted_cycles": None, "error": None}
+    else:
+        run = with_error(simulate(job))
+    convolutions = [x for x in run.pop("layers") if not x["name"].startswith(_DENSE_PREFIX)]
+    cycles = sum(layer["cycles"] for layer in convolutions)
+    share = sum(layer["macs"] for layer in convolutions) / run["macs"]
+    run |= {
+        "cores": program.config.cores,
+        "mode": mode,
+        "jobs": jobs,
+        "convolution_cycles": cycles,
+        "convolution_utilization": run["utilization"] * share * run["cycles"] / cycles,
+        "dense_cycles": run["cycles"] - cycles,
+    }
+    for part in ("convolution_", "dense_", ""):
+        run[f"{part}speedup"] = jobs * (alone or run)[f"{part}cycles"] / run[f"{part}cycles"]
+    return run
+
+
+def _preset(name: str, config: Config) -> dict[str, Any]:
+    run = with_error(simulate(network_job(name, resnet18(), config)))
+    del run["layers"]
+    return run | {"config": config_to_dict(config)}

@@ -235,7 +235,7 @@ def test_too_many_inputs_and_outputs_are_refused(tmp_path):
         gemmate.compile(model.save(tmp_path / "many.onnx"), TINY)
 
 
-@pytest.mark.parametrize("name", ["api.md", "compiler.md", "../README.md"])
+@pytest.mark.parametrize("name", ["api.md", "jobs.md", "compiler.md", "../README.md"])
 def test_the_examples_print_what_the_page_says(name, tmp_path, monkeypatch, capsys):
     (tmp_path / "examples").mkdir()
     shutil.copy(ROOT / "examples" / "digits.onnx", tmp_path / "examples")

@@ -173,10 +173,12 @@ class JobQueue:
             self._engine.close()
         finally:
             for ticket in self._pending.values():
-                ticket.future.cancel()
+                with suppress(BaseException):
+                    ticket.future.cancel()
             for number in list(self._pending):
                 self._resolve(number, cause)
             atexit.unregister(self._abort)
+            del self._engine  # A simulation's holds its DRAM.
             with self._changed:
                 self._has_ended = True
                 self._changed.notify_all()
@@ -263,19 +265,22 @@ class JobQueue:
     def _resolve(self, number: int, outcome: Execution | BaseException) -> None:
         ticket = self._pending[number]
         future = ticket.future
-        if future.running() or future.set_running_or_notify_cancel():
-            result: Any = None
-            if isinstance(outcome, Execution):
-                try:
-                    result = ticket.finish(outcome)
-                except Exception as error:
-                    outcome = error
-            if isinstance(outcome, BaseException):
-                self._drop(number)
-                future.set_exception(outcome)
-            else:
-                future.set_result(result)
+        with suppress(BaseException):  # A future lets through a callback's `SystemExit`.
+            if future.running() or future.set_running_or_notify_cancel():
+                if isinstance(outcome, BaseException):
+                    future.set_exception(outcome)
+                else:
+                    self._finish(number, ticket, outcome)
         self._forget(number)
+
+    def _finish(self, number: int, ticket: Ticket, execution: Execution) -> None:
+        try:
+            result = ticket.finish(execution)
+        except BaseException as error:
+            self._drop(number)
+            ticket.future.set_exception(error)
+        else:
+            ticket.future.set_result(result)
 
     def _forget(self, number: int) -> None:
         with self._changed:

@@ -17,7 +17,7 @@ from gemmate_hw.spec.geometry import AXI_PAGE_BYTES
 _GRAIN_BYTES = max(AXI_PAGE_BYTES, mmap.PAGESIZE)
 
 
-class _Buffer(np.ndarray[Any, Any]):
+class _Buffer(np.ndarray):
     device_address: int
     freebuffer: Callable[[], None]
 

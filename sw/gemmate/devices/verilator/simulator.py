@@ -64,6 +64,7 @@ class Simulator:
         for name, (result, arguments) in _SIGNATURES.items():
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments
+        self._dram: Array | None = None
         self._memory = resolve_memory(config.memory)
         self._harness = self._library.harness_open(_structure(timing_of(self._memory)))
         self._release = weakref.finalize(self, self._library.harness_close, self._harness)
@@ -72,6 +73,7 @@ class Simulator:
     def close(self) -> None:
         """Free the model. Only this may be called again."""
         self._release()
+        self._dram = None
 
     def attach(self, dram: Array, base: int = 0) -> None:
         """Serve a contiguous uint8 array as the DRAM at ``base``, from a memory at rest."""

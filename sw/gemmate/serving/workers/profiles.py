@@ -64,7 +64,7 @@ class Profiler:
         """For work that no constant or name can change."""
         image = image_of(program)
         regions = tuple((region.kind, region.size_bytes) for region in image.regions)
-        key = work, hashlib.sha256(image.code).digest(), regions, config
+        key = work, hashlib.sha256(image.code).digest(), image.turns, regions, config
         result = self._known.pop(key) if key in self._known else work(program, config)
         self._known[key] = result
         if len(self._known) > MAX_REMEMBERED:

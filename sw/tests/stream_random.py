@@ -38,16 +38,16 @@ LOADED = [buffer for buffer in Buffer if buffer is not Buffer.OUTPUT]
 HOT_BYTES = 192
 
 
-def random_stream(config, rng, length=60):
+def random_stream(config, rng, length=60, cores=1):
     """A program with ``length`` random instructions at its heart, and its inputs."""
     maker = StreamMaker(config, rng)
-    maker.set_buffers()
+    maker.on_each(cores, maker.set_buffers)
     for _ in range(length):
-        maker.tasks.append(task := maker.task())
+        maker.tasks.append(task := maker.task(cores))
         if isinstance(task, Compute) and task.target is not Target.ACC and rng.random() < 0.7:
             [written] = [access for access in accesses(maker.elements, task) if access.writes]
-            maker.log(written.start, written.stop)
-    maker.log_buffers()
+            maker.log(written.start, written.stop, task.core)
+    maker.on_each(cores, maker.log_buffers)
     return maker.program(), maker.inputs
 
 
@@ -98,6 +98,13 @@ class StreamMaker:
         )
         return Program(image)
 
+    def on_each(self, cores, add_tasks):
+        """Call it once for each core, and give that core what it adds."""
+        for core in range(cores):
+            start = len(self.tasks)
+            add_tasks()
+            self.tasks[start:] = [replace(task, core=core) for task in self.tasks[start:]]
+
     def set_buffers(self):
         for buffer in LOADED:
             size = self.sizes[buffer]
@@ -105,10 +112,11 @@ class StreamMaker:
             self.constants += self.contents(buffer)
         self._sweep(Buffer.INPUT, 0, self.sizes[Buffer.OUTPUT] // self.geometry.sum_bytes, step=0)
 
-    def log(self, start, stop):
+    def log(self, start, stop, core=0):
         """Store part of the output buffer where nothing overwrites it."""
         length = stop - start
-        self.tasks.append(_run(Opcode.STORE, Buffer.OUTPUT, length, start, self.log_bytes, LOG))
+        task = _run(Opcode.STORE, Buffer.OUTPUT, length, start, self.log_bytes, LOG)
+        self.tasks.append(replace(task, core=core))
         self.log_bytes += length
 
     def log_buffers(self):
@@ -121,15 +129,19 @@ class StreamMaker:
                 self._sweep(buffer, first, min(room, items))
                 self.log(0, min(room, items) * sum_bytes)
 
-    def task(self):
-        """One random instruction that the checker accepts."""
-        opcode = self._pick([opcode for opcode in Opcode if opcode is not Opcode.WAIT])
+    def task(self, cores=1):
+        """One random instruction that the checker accepts, for any of so many cores.
+
+        Several meet only in DRAM, so more of theirs go there.
+        """
+        opcodes = [opcode for opcode in Opcode if opcode is not Opcode.WAIT]
+        opcode = self._pick(opcodes + [Opcode.LOAD, Opcode.STORE] * 3 * (cores > 1))
         while True:
             with suppress(GemmateError):
                 task = self.draft(opcode)
                 check(self.config, [task], self.regions())
                 encoding_of(self.config).encode([task])
-                return task
+                return replace(task, core=int(self.rng.integers(cores)))
 
     def draft(self, opcode):
         """Random fields for an opcode. They may be illegal, or not fit and be refused."""

@@ -10,8 +10,9 @@ from gemmate.devices.golden_job import Job
 from gemmate.devices.layout import Layout
 from gemmate.devices.verilator.build import harness_library
 from gemmate.devices.verilator.simulator import Simulator
+from gemmate.program.hazards import queue_number
 from gemmate.program.program import image_of
-from gemmate_hw.spec.geometry import QUEUES, Stage
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
 from gemmate_hw.spec.isa import Wait
 
 
@@ -45,18 +46,23 @@ def dirty_core(config, rng):
 
 
 def out_of_order(config, dram, eager, rng, base=0, descriptor=0):
-    """On dirty buffers, with the queue ``eager`` as far ahead as the tokens allow."""
-    core, dram = dirty_core(config, rng), dram.copy()
-    job = Job(config, dram, base, descriptor)
-    queues = {queue: [i for i in job.streams[0] if i.queue is queue] for queue in QUEUES}
-    retired = dict.fromkeys(QUEUES, 0)
-    while any(queues.values()):
-        heads = [queues[queue][0] for queue in (eager, *rng.permutation(QUEUES)) if queues[queue]]
-        head = next(i for i in heads if not isinstance(i, Wait) or retired[i.other] >= i.count)
-        del queues[head.queue][0]
+    """On dirty buffers, with the queue numbered ``eager`` as far ahead as the tokens allow."""
+    job, geometry = Job(config, dram := dram.copy(), base, descriptor), Geometry(config)
+    cores = [dirty_core(config, rng) for _ in job.streams]
+    queues = [[i for i in own if i.queue is queue] for own in job.streams for queue in QUEUES]
+    retired = [0] * len(queues)
+
+    def is_met(token):
+        core = geometry.peer_core(token.core, token.peer)
+        return retired[queue_number(core, token.other)] >= token.count
+
+    while any(queues):
+        heads = [(at, queues[at][0]) for at in (eager, *rng.permutation(len(queues))) if queues[at]]
+        at, head = next((at, i) for at, i in heads if not isinstance(i, Wait) or is_met(i))
+        del queues[at][0]
         if not isinstance(head, Wait):
-            core.execute(head, job)
-            retired[head.queue] += 1
+            cores[head.core].execute(head, job)
+            retired[at] += 1
     job.notify(retired[Stage.STORE])
     return dram
 

@@ -38,7 +38,8 @@ def check(config: Config, instructions: Sequence[Instruction], regions: Sequence
     )
     queues = [queue_number(i.core, i.queue) for i in instructions]
     against = rivals(zip(queues, touched, strict=True))
-    order = _Order(elements.geometry, cores, against, overwrites(instructions))
+    overwritten = overwrites(instructions, [region.size_bytes for region in regions])
+    order = _Order(elements.geometry, cores, against, overwritten)
     for position, instruction in enumerate(instructions):
         try:
             if instruction.queue not in OPCODES[instruction.opcode][0]:

@@ -14,18 +14,24 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gemmate_hw.spec.geometry import MAX_CORES
-from gemmate_hw.spec.isa import Instruction, Opcode, Transfer
+from gemmate_hw.spec.isa import REGIONS, Instruction, Opcode, Transfer
 
 from .program import MAX_REGION_BYTES
 
 
-def overwrites(instructions: Sequence[Instruction]) -> dict[int, list[int]]:
-    """For the position of a store, that of the latest of each other core's that it must follow."""
+def overwrites(
+    instructions: Sequence[Instruction], region_bytes: Sequence[int] = (MAX_REGION_BYTES,) * REGIONS
+) -> dict[int, list[int]]:
+    """For the position of a store, that of the latest of each other core's that it must follow.
+
+    A store that leaves its region is left to the checker to refuse, and takes no memory here.
+    """
+    sizes = dict(enumerate(region_bytes))
     regions: dict[int, dict[int, Transfer]] = defaultdict(dict)
     for position, task in enumerate(instructions):
         if isinstance(task, Transfer) and task.opcode is Opcode.STORE:
             low, high = task.remote.bounds(task.counts)
-            if low >= 0 and high + task.length <= MAX_REGION_BYTES:  # The checker refuses others.
+            if low >= 0 and high + task.length <= sizes.get(task.region, 0):
                 regions[task.region][position] = task
     found: dict[int, list[int]] = defaultdict(list)
     for stores in regions.values():

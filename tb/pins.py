@@ -63,7 +63,8 @@ def pins_of(dut: Any, signature: wiring.Signature, prefix: str = "") -> tuple[An
         leaves.append(Pin(dut, prefix + "_".join(path), member))
         return leaves[-1]
 
-    return branch(wiring.Out(signature), (), ()), leaves
+    tree = branch(wiring.Out(signature), (), ())
+    return tree, [pin for pin in leaves if pin.bits]  # Verilog has no pin of no bits.
 
 
 def set_each(pins: list[Pin], values: Any) -> None:

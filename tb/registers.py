@@ -10,7 +10,7 @@ from cocotb_bus.drivers.amba import AXI4LiteMaster
 
 from gemmate_hw.spec.bitfields import WORD_BITS
 from gemmate_hw.spec.geometry import CLOCK_PIN
-from gemmate_hw.spec.registers import REGISTERS
+from gemmate_hw.spec.registers import BANK_BYTES, REGISTERS
 
 CYCLE_NS = 10
 _ANSWER_CYCLES = 2000
@@ -47,18 +47,19 @@ class RegisterPort:
             self._master.write(_offset(register), value, strobes, address_delay, data_delay)
         )
 
-    async def queue(self, descriptor: int) -> None:
+    async def queue(self, descriptor: int, bank: int = 0) -> None:
         high, low = divmod(descriptor, 1 << WORD_BITS)
-        await self.write("job_high", high)
-        await self.write("job", low)
+        await self.write(offset_of("job_high", bank), high)
+        await self.write(offset_of("job", bank), low)
 
-    async def fields(self, name: str) -> dict[str, Any]:
-        return REGISTERS[name].format.unpack(await self.read(name))
+    async def fields(self, name: str, bank: int = 0) -> dict[str, Any]:
+        return REGISTERS[name].format.unpack(await self.read(offset_of(name, bank)))
 
-    async def flag(self, name: str, *flags: str) -> None:
+    async def flag(self, name: str, *flags: str, bank: int = 0) -> None:
         """Write a register with these of its flags set, and the others clear."""
         layout = REGISTERS[name].format
-        await self.write(name, layout.pack({f.name: f.name in flags for f in layout.fields}))
+        value = layout.pack({f.name: f.name in flags for f in layout.fields})
+        await self.write(offset_of(name, bank), value)
 
     async def _access(self, access: Any) -> Any:
         self._open += 1
@@ -70,5 +71,9 @@ class RegisterPort:
             self._open -= 1
 
 
+def offset_of(name: str, bank: int = 0) -> int:
+    return bank * BANK_BYTES + REGISTERS[name].offset
+
+
 def _offset(register: str | int) -> int:
-    return REGISTERS[register].offset if isinstance(register, str) else register
+    return offset_of(register) if isinstance(register, str) else register

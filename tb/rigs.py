@@ -6,14 +6,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from amaranth import Module
-from amaranth.lib import wiring
+from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
+from gemmate_hw.axi.arbiter import HEARD, Arbiter
 from gemmate_hw.axi.reader import Reader
-from gemmate_hw.axi.signatures import AXI_LITE
+from gemmate_hw.axi.signatures import AXI_LITE, axi, read_client
 from gemmate_hw.axi.slave import LiteSlave
 from gemmate_hw.axi.watchdog import Watchdog
-from gemmate_hw.axi.writer import Writer
+from gemmate_hw.axi.writer import Writer, write_beat
 from gemmate_hw.control import Control
 from gemmate_hw.core.alu import Alu
 from gemmate_hw.core.array import MacArray
@@ -77,6 +78,44 @@ class ControlOnBus(wiring.Component):
         return m
 
 
+class SharedPort(wiring.Component):
+    """An arbiter whose masters are each a reader and a writer. A master's QoS is its number."""
+
+    def __init__(self, geometry: Geometry, masters: int) -> None:
+        self._geometry = geometry
+        super().__init__(
+            {
+                "reads": In(read_client(geometry)).array(masters),
+                "writes": In(stream.Signature(write_beat(geometry))).array(masters),
+                "retire": Out(masters),
+                "failed": Out(masters),
+                "bus": Out(axi(geometry)),
+                "heard": Out(HEARD),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        m.submodules.block = arbiter = Arbiter(geometry=self._geometry, masters=len(self.reads))
+        wiring.connect(m, arbiter.bus, wiring.flipped(self.bus))
+        m.d.comb += self.heard.eq(arbiter.heard)
+        for at, master in enumerate(arbiter.masters):
+            m.submodules[f"reader{at}"] = reader = Reader(geometry=self._geometry, clients=1)
+            m.submodules[f"writer{at}"] = writer = Writer(geometry=self._geometry)
+            wiring.connect(m, wiring.flipped(self.reads[at]), *reader.clients)
+            wiring.connect(m, wiring.flipped(self.writes[at]), writer.i)
+            for half in (reader.bus, writer.bus):
+                for name, pin in half.signature.members.items():
+                    _expose(m, pin, getattr(half, name), getattr(master, name))
+            m.d.comb += [
+                master.arqos.eq(at),
+                master.awqos.eq(at),
+                self.retire[at].eq(writer.retire),
+                self.failed[at].eq(writer.fault.any()),
+            ]
+        return m
+
+
 class Buffers(wiring.Component):
     """All the buffers as the core lays them out, with pins in place of the stages."""
 
@@ -119,6 +158,7 @@ class Blocks(wiring.Component):
             "queue": InstructionQueue(bits=encoding_of(geometry.config).transfer),
             **{name: OnBus(stages[name], geometry) for name in ("load", "weights", "store")},
             "reader": Reader(geometry=geometry, clients=3),
+            "arbiter": SharedPort(geometry, masters=3),
             "watchdog": Watchdog(bits=3),
             "buffers": Buffers(geometry, stages),
             "array": MacArray(geometry=geometry),

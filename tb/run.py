@@ -24,8 +24,10 @@ from .watched import watched_sources
 
 DEFAULT_SEED = 1
 TOP_BENCHES = ("workloads", "streams", "top", "field")
+CORES_BENCH = "cores"
+"""It runs the top too, and needs several cores."""
 BLOCK_BENCHES = (
-    *("fetch", "queue", "load", "store", "reader", "watchdog", "buffers"),
+    *("fetch", "queue", "load", "store", "reader", "arbiter", "watchdog", "buffers"),
     *("array", "alu", "epilogue", "compute", "control"),
 )
 PAIR_BENCH = "pair"

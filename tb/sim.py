@@ -21,6 +21,7 @@ from .options import command, config_option, out_option
 from .pair_design import PAIR
 from .run import (
     BLOCK_BENCHES,
+    CORES_BENCH,
     DEFAULT_SEED,
     PAIR_BENCH,
     TOP_BENCHES,
@@ -30,7 +31,7 @@ from .run import (
     tests_of,
 )
 
-_BENCHES = (*TOP_BENCHES, *BLOCK_BENCHES, PAIR_BENCH)
+_BENCHES = (*TOP_BENCHES, CORES_BENCH, *BLOCK_BENCHES, PAIR_BENCH)
 _WORKLOADS = ("matmul", "digits")
 _LOG_LINES = 60
 
@@ -51,8 +52,9 @@ def main(source: str, name: str, seed: int, waves: bool, out: Path) -> None:
         bench, pattern = select(name)
         config = Config.load(source)
         for title, shown in (PAIR if bench == PAIR_BENCH else {source: config}).items():
+            cores = f"{shown.cores} cores, each a " * (shown.cores > 1)
             click.echo(
-                f"{printable(title)}: {shown.block_in}x{shown.block_out} array, "
+                f"{printable(title)}: {cores}{shown.block_in}x{shown.block_out} array, "
                 f"{shown.memory_ports} x {shown.bus_bits}-bit AXI; seed {seed}"
             )
         folder = out / re.sub(r"[^\w.]", "-", name)

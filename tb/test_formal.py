@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import pytest
 
+from configs import THREE_CORES
 from gemmate.tools.verilog import verilog_file
 from gemmate_hw.axi.reader import Reader
 from gemmate_hw.axi.slave import LiteSlave
 from gemmate_hw.streams import Skid
 from tb import ROOT
 from tb.formal.paths import combinational_outputs
-from tb.formal.proofs import PROOFS, SOURCES, TINY, holds
+from tb.formal.proofs import PROOFS, SOURCES, holds
 from tb.formal.runner import Verdict, run
 
 
@@ -38,7 +39,7 @@ def _break(monkeypatch, block, right, wrong):
 @pytest.mark.parametrize(
     ("name", "block", "right", "wrong", "culprit"),
     [
-        ("reader2", Reader, "range(count, 0, -1)", "range(1, count + 1)", "has_its_turn"),
+        ("reader2", Reader, "previous.eq(index)", "previous.eq(0)", "has_its_turn"),
         ("slave", LiteSlave, "asked & ~bus.rvalid", "asked", "check_"),
     ],
     ids=["unfair-arbiter", "read-overwrites-a-stalled-one"],
@@ -73,7 +74,9 @@ def test_the_covered_sources_exist():
 
 
 def test_no_path_through_the_export_is_combinational(tmp_path):
-    assert combinational_outputs(verilog_file(TINY), TINY.module_prefix, tmp_path) == []
+    """It has a port that one core owns, and one that two share."""
+    source = verilog_file(THREE_CORES)
+    assert combinational_outputs(source, THREE_CORES.module_prefix, tmp_path) == []
 
 
 def test_a_combinational_path_is_found(tmp_path):

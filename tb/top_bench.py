@@ -11,12 +11,13 @@ from gemmate.devices.backend import Execution
 from gemmate.devices.check.report import explain
 from gemmate.devices.driver import Driver, JobReport
 from gemmate.devices.golden import GoldenCore
+from gemmate.devices.job import Job
 from gemmate.devices.layout import Layout
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.bitfields import WORD_BYTES
 from gemmate_hw.spec.errors import LIST_BREAK
-from gemmate_hw.spec.geometry import CONTROL_PORT, Stage, memory_port_name, port_of
+from gemmate_hw.spec.geometry import CONTROL_PORT, Stage, memory_port_name
 from gemmate_hw.spec.job import DESCRIPTOR, JOB_ALIGN_BYTES, REGION
 from gemmate_hw.spec.registers import DEFAULT_TIMEOUT_CYCLES
 
@@ -48,8 +49,8 @@ class TopBench(Bench):
         )
         return self
 
-    def port_of(self, stage: Stage) -> MemoryPort:
-        return self.ports[port_of(stage, len(self.ports))]
+    def port_of(self, stage: Stage, core: int = 0) -> MemoryPort:
+        return self.ports[self.geometry.port_of(stage, core)]
 
     def idle(self) -> bool:
         """Whether every memory port is at rest."""
@@ -112,10 +113,10 @@ class TopBench(Bench):
         assert self.idle(), "the job ended with a burst open"
         self.scoreboard.check("DRAM", self.dram.bytes.tobytes(), expected)
 
-    async def drive(self, descriptor: int, *, marks: int = 0) -> JobReport:
+    async def drive(self, descriptor: int) -> JobReport:
         """Run one job as the product's driver does. It raises the job's ``Fault``, if any."""
         await self._settle()
-        return await bridge(self._driver.run)(descriptor, marks=marks, on_poll=lambda _: None)
+        return await bridge(self._driver.run)(descriptor, marks=0, on_poll=lambda _: None)
 
     async def execute(self, program: Program, inputs: Inputs, **placing: bool) -> Execution:
         """Run a program, and check DRAM against the golden device and counters against the bus."""
@@ -125,7 +126,7 @@ class TopBench(Bench):
         marks = sum(layer.marks for layer in image_of(program).layers)
         before, start = self._traffic(), self.cycle
         job = self.dram.span(layout.base, layout.size_bytes).copy()
-        report = await self.drive(layout.descriptor_address, marks=marks)
+        report = await bridge(Job.of(program).run)(self._driver, layout.descriptor_address, None)
         try:
             self.check_dram(expected)
         except AssertionError as error:

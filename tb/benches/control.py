@@ -117,7 +117,8 @@ async def job_queue(dut):
         with pytest.raises(AXIProtocolError, match="SLVERR"):
             await bench.registers.write("job", 0)
         await bench.expect_status("busy", "full", "refused")
-        assert await bench.registers.fields("fault") == {"cause": Cause.FULL, "stage": Stage.FETCH}
+        full = {"cause": Cause.FULL, "stage": Stage.FETCH, "core": 0}
+        assert await bench.registers.fields("fault") == full
         await bench.registers.flag("command", "clear_refused")
         for ended, address in enumerate(addresses):
             await bench.started(address)
@@ -272,7 +273,7 @@ async def stopped_job(dut, by):
         assert core.halt.get(), "the halt must last until the reset has taken hold"
         await bench.expect_status("busy", "fault")
         await bench.expect(jobs_ended=1, irq_status=1, fault_index=index)
-        assert await registers.fields("fault") == {"cause": cause, "stage": stage}
+        assert await registers.fields("fault") == {"cause": cause, "stage": stage, "core": 0}
         assert not bench.running()
         await registers.flag("command", "clear")
         await bench.started(128)

@@ -11,7 +11,7 @@ from gemmate.devices.backend import Fault
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.bitfields import WORD_BYTES
 from gemmate_hw.spec.encoding import encoding_of
-from gemmate_hw.spec.geometry import Buffer, Geometry, Stage, memory_port_name, port_of
+from gemmate_hw.spec.geometry import Buffer, Geometry, Stage, memory_port_name
 from gemmate_hw.spec.isa import Compute, Opcode, Pattern, Target, Wait
 from gemmate_hw.spec.registers import QOS, Cause
 from stream_random import random_stream
@@ -26,7 +26,7 @@ from tb.top_bench import TopBench
 @with_and_without_stalls
 async def random_instructions(dut, stalls):
     async with TopBench(dut, stalls=stalls) as bench:
-        await bench.execute(*random_stream(bench.config, bench.rng, 40))
+        await bench.execute(*random_stream(bench.config, bench.rng, 40, bench.config.cores))
 
 
 @cocotb.test
@@ -92,7 +92,7 @@ async def qos_of_each_port(dut):
             assert not bench.pins.interrupt.get()
             await bench.until(bench.pins.interrupt.raw, "the interrupt", cycles=bench.job_cycles)
             assert seen <= set(enumerate(levels))
-            assert {port_of(x, len(buses)) for x in (Stage.LOAD, Stage.STORE)} <= dict(seen).keys()
+            assert {*map(bench.geometry.port_of, (Stage.LOAD, Stage.STORE))} <= dict(seen).keys()
 
 
 @cocotb.test

@@ -1,4 +1,7 @@
-"""Functional bins that only the hardware can see: conditions on its signals, in a cycle."""
+"""Functional bins that only the hardware can see: conditions on its signals, in a cycle.
+
+Those inside a core are the first core's.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ def _buses(config: Config) -> dict[str, str]:
     beat_bits = f"[{log2(AXI_PAGE_BYTES) - 1}:{log2(geometry.bus_bytes)}]"
     last_beat = AXI_PAGE_BYTES // geometry.bus_bytes - 1
     resetting = f"{geometry.reset_pin} == {geometry.reset_level}"
-    for index, stages in enumerate(PORT_STAGES[config.memory_ports]):
+    for index, stages in enumerate(geometry.port_stages):
         port, cases = memory_port_name(index), {}
         ways = {"ar": ("r", "reads")} if set(stages) - {Stage.STORE} else {}
         ways |= {"aw": ("b", "writes")} if Stage.STORE in stages else {}
@@ -134,7 +137,7 @@ def _contention(config: Config) -> dict[str, str]:
     for buffer in ("input", "acc"):
         writes = [f"{_CORE}.{buffer}_buffer.write{index}_valid" for index in range(2)]
         bins[f"two writers at the {buffer} buffer"] = " & ".join(writes)
-    for index, stages in enumerate(PORT_STAGES[config.memory_ports]):
+    for index, stages in enumerate(PORT_STAGES[len(Geometry(config).core_ports[0])]):
         clients = range(len(set(stages) - {Stage.STORE}))
         for winner, loser in permutations(clients, 2):
             won, lost = (f"{_CORE}.reader{index}.clients_{at}_bursts" for at in (winner, loser))

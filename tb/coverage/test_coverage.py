@@ -2,17 +2,17 @@
 
 import re
 
-from configs import TINY
+from configs import THREE_CORES, TINY
 from gemmate.tools.programs import VERILATOR, require
 from tb import ROOT
 from tb.coverage.bins import hit_by, job_bins
 from tb.coverage.events import event_bins, with_covers
 from tb.coverage.points import lines_hit, read_points, reasons_for
 from tb.formal.proofs import PROOFS
-from tb.run import BLOCK_BENCHES, TOP_BENCHES
+from tb.run import BLOCK_BENCHES, CORES_BENCH, TOP_BENCHES
 from tb.run import tests_of as cocotb_tests_of
 from tb.stress.extremes import extreme_job
-from tb.stress.suite import DIRECTED_TESTS
+from tb.stress.suite import directed_tests
 from tb.watched import watched_sources
 
 
@@ -28,9 +28,9 @@ def test_the_plan_cites_every_group_of_bins_and_no_other():
 
 
 def test_the_plan_cites_every_directed_test_and_only_tests_that_exist():
-    directed = {test.__name__ for test in DIRECTED_TESTS}
+    directed = {test.__name__ for test in directed_tests(THREE_CORES)}
     assert plan_column(3) == directed | {"random_programs", "pinned_cycles"}
-    benches = (*TOP_BENCHES, *BLOCK_BENCHES)
+    benches = (*TOP_BENCHES, CORES_BENCH, *BLOCK_BENCHES)
     tests = {f"{bench}.{test}" for bench in benches for test in cocotb_tests_of(bench)}
     assert plan_column(4) <= {*benches, *tests, *PROOFS}
 

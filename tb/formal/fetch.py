@@ -29,10 +29,10 @@ _STATES = 5
 _DESCRIPTOR_WORDS = Const(DESCRIPTOR_WORDS, WORD_BITS)
 
 
-def fetch(h: Harness) -> None:
+def fetch(h: Harness, *, core: int = 0) -> None:
     """For any job address, and anything that memory holds."""
     geometry = h.geometry
-    inside = h.add_free(block := Fetch(geometry=geometry, lookups=1))
+    inside = h.add_free(block := Fetch(geometry=geometry, lookups=1, core=core))
     reader, descriptor = inside.part("reader"), inside.part("descriptor")
     job = h.constant("steady_job", len(block.job))
     h.assume("job_is_steady", block.job == job)
@@ -71,7 +71,7 @@ def fetch(h: Harness) -> None:
     )
     word = Const(int.from_bytes(example, "little"), 8 * len(example)).word_select(count, WORD_BITS)
     words, memory = descriptor.block.i, block.memory
-    prompt = all_of(job == 0, memory.bursts.ready, memory.beats.valid == owed)
+    prompt = all_of(job == 0, ~block.follows, memory.bursts.ready, memory.beats.valid == owed)
     strays = ~prompt | words.valid & (words.payload != word) | (block.fault.cause != Cause.NONE)
     on_course = ~h.past("strayed", strays, when=strays)
     h.cover("reads_code", on_course, loaded, fires(memory.bursts), block.regions[0].size_bytes)
@@ -150,6 +150,8 @@ def _descriptor(h: Harness, inside: Inside) -> Value:
     h.check("nothing_changes", implies(was_loaded, block.loaded, kept == h.past("kept", kept)))
     code = legal_span(geometry, head.code_address, head.code_words)
     h.check("code_is_legal", implies(block.loaded, code))
+    team = head.followers < geometry.config.cores
+    h.check("followers_exist", implies(block.loaded, team))
     h.check("loaded_or_fault", implies(block.loaded, block.fault == Cause.NONE))
 
     # A row is written in the cycle after its last word, and judged in the cycle after that.
@@ -163,7 +165,7 @@ def _descriptor(h: Harness, inside: Inside) -> Value:
     h.lemma("judges", implies(judges, part <= 1, whole))
     h.lemma("judged", implies(healthy & (row + (port.en | judges) < whole), good))
     h.lemma("on_trial", implies(judges & (row + 1 == whole) & ~inside["bad_region"], good))
-    h.lemma("head_on_trial", implies(judges & ~inside["bad_head"], code))
+    h.lemma("head_on_trial", implies(judges & ~inside["bad_head"], code, team))
     h.lemma("complete", implies(judges & inside["complete"], count == DESCRIPTOR_WORDS))
     h.lemma("at_rest", implies(block.loaded, count == DESCRIPTOR_WORDS, ~port.en, ~judges))
     h.cover("refused", block.fault == Cause.DESCRIPTOR, ~inside["bad_version"], ~inside["bad_head"])

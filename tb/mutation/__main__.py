@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -66,14 +67,15 @@ def _report(hunt: Hunt, verdicts: dict[str, str | None]) -> bool:
 @command
 @click.option("--seed", type=int, default=2, help="Decides which mutants are drawn.")
 @click.option("--count", type=click.IntRange(1), default=200, help="How many to draw.")
+@click.option("--match", "pattern", default="", help="Draw only those whose names match this.")
 @click.option("--rig-only", is_flag=True, help="Leave out cocotb and the proofs, which are slow.")
 @out_option("mutate", "The folder for the verdicts. A run resumes from those that it finds.")
-def main(seed: int, count: int, rig_only: bool, out: Path) -> None:
-    """Put single faults into `tiny`, and count those that the tests catch."""
+def main(seed: int, count: int, pattern: str, rig_only: bool, out: Path) -> None:
+    """Put single faults into `tiny`, of one core and of three, and count those that are caught."""
     try:
-        hunt, ledger = Hunt(draw(seed, count)), Ledger(out, rig_only=rig_only)
+        hunt, ledger = Hunt(draw(seed, count, pattern)), Ledger(out, rig_only=rig_only)
         _hunt(hunt, ledger, rig_only=rig_only)
-    except (GemmateError, OSError, RuntimeError) as error:
+    except (GemmateError, OSError, RuntimeError, re.error) as error:
         raise click.ClickException(str(error)) from None
     sys.exit(not _report(hunt, ledger.verdicts))
 

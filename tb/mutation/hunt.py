@@ -1,7 +1,8 @@
-"""Running the tests of ``make test`` on one mutant, quickest first, until one fails."""
+"""Running the tests on one mutant, quickest first, until one fails."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,26 +11,33 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from configs import TINY
+from configs import THREE_CORES, TINY
+from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
 from ..formal.proofs import PROOFS, holds
-from ..run import BLOCK_BENCHES, TOP_BENCHES, pattern_of, run_bench
+from ..run import BLOCK_BENCHES, CORES_BENCH, TOP_BENCHES, pattern_of, run_bench
 from ..stress.bench import Hardware
 from ..stress.build import rig_library
 from ..stress.cases import QUICK_CASES, QUICK_SEED, for_random_cases
-from ..stress.suite import DIRECTED_TESTS
+from ..stress.suite import directed_tests
 from ..stress.timing import pinned_cycles
 from ..watched import watched_sources
 from .draw import BLOCKS_FILE, TOP_FILE, Draw, in_fresh_process
 from .inject import counterexample
 
 UNMUTATED = 0
+_CORES = re.compile("team|arbiter|loan|_lend|follow|peer|heard")
+"""Mutants that are likely to show only on several cores, and so meet those first."""
 
 
 def random_programs(hardware: Hardware) -> None:
     for_random_cases(
-        TINY, lambda case: case.run(hardware), seed=QUICK_SEED, count=QUICK_CASES, shrink=False
+        hardware.config,
+        lambda case: case.run(hardware),
+        seed=QUICK_SEED,
+        count=QUICK_CASES,
+        shrink=False,
     )
 
 
@@ -44,11 +52,11 @@ class Hunt:
         tests = self._rig_tests(number) if rig_only else self._all_tests(number)
         return next(filter(None, (test() for test in tests)), None)
 
-    def hardware(self, number: int) -> Hardware:
-        return Hardware(TINY, rig_library(TINY, sources=self._top), f"+mutant={number}")
+    def hardware(self, number: int, config: Config = TINY) -> Hardware:
+        return Hardware(config, rig_library(config, sources=self._top(config)), f"+mutant={number}")
 
     def prepare(self) -> None:
-        """Build the rig, and make sure that its tests pass with no mutant. They keep their jobs."""
+        """Build the rigs, and see that their tests pass with no mutant. They keep their jobs."""
         if failed := self.catcher(UNMUTATED, rig_only=True):
             raise RuntimeError(f"{failed} fails with no mutant")
 
@@ -60,32 +68,34 @@ class Hunt:
         for name, proof in PROOFS.items():
             if proof.quick and file in proof.sources:
                 yield partial(self._proof, name, number)
-        for bench in reversed(TOP_BENCHES):
+        for bench in (CORES_BENCH, *reversed(TOP_BENCHES)):
             yield partial(self._bench, bench, number)
 
-    @property
-    def _top(self) -> list[Path]:
-        return watched_sources(TINY, self.draw.folder / TOP_FILE)
+    def _top(self, config: Config) -> list[Path]:
+        export = self.draw.folder / TOP_FILE if config == TINY else self.draw.three_cores
+        return watched_sources(config, export)
 
     def _rig_tests(self, number: int) -> Iterator[Callable[[], str | None]]:
-        hardware = self.hardware(number)
-
-        def run(test: Callable[[Hardware], None]) -> str | None:
+        def run(test: Callable[[Hardware], None], config: Config) -> str | None:
+            hardware = self.hardware(number, config)
             try:
                 test(hardware)
             except (AssertionError, GemmateError, pytest.fail.Exception):
-                return f"rig {test.__name__}"
+                return f"rig {test.__name__}{' on three cores' * (config.cores > 1)}"
             return None
 
-        # The pinned cycles come last, so that they are credited only with what costs nothing else.
-        for test in (*DIRECTED_TESTS, random_programs, pinned_cycles):
-            yield partial(run, test)
+        shared = number != UNMUTATED and _CORES.search(self.draw.mutants[number - 1].name)
+        for config in (TINY, THREE_CORES)[:: -1 if shared else 1]:
+            # The pinned cycles come last, to be credited only with what costs nothing else.
+            for test in (*directed_tests(config), random_programs, pinned_cycles):
+                yield partial(run, test, config)
 
     def _bench(self, bench: str, number: int, pattern: str | None = None) -> str | None:
-        sources = [self.draw.folder / BLOCKS_FILE] if bench in BLOCK_BENCHES else self._top
+        config = THREE_CORES if bench == CORES_BENCH else TINY
+        sources = [self.draw.folder / BLOCKS_FILE] if bench in BLOCK_BENCHES else self._top(config)
         with TemporaryDirectory() as folder:
             options = {"sources": sources, "plusargs": [f"+mutant={number}"], "pattern": pattern}
-            outcome = run_bench(bench, TINY, Path(folder), stop_at_failure=True, **options)
+            outcome = run_bench(bench, config, Path(folder), stop_at_failure=True, **options)
         for verdict in outcome.having("failed"):
             if number == UNMUTATED:
                 raise RuntimeError(f"cocotb {bench}.{verdict.name} fails with no mutant")

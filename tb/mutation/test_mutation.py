@@ -14,7 +14,7 @@ from tb.stress.faults import full_job_queue
 
 @pytest.fixture(scope="module")
 def drawn():
-    return draw(1, 2)
+    return draw(1, 1, r"earlier \+ 1 \+ 1$")
 
 
 def test_each_kind_of_expression_has_its_mutants():
@@ -39,9 +39,9 @@ def test_the_equivalent_mutants_still_exist(drawn):
 
 
 def test_a_test_fails_only_with_the_mutant_switched_on(drawn):
-    assert drawn.mutants[1].name.endswith("earlier + 1 -> earlier + 1 + 1")
+    assert drawn.mutants[0].name.endswith("earlier + 1 -> earlier + 1 + 1")
     full_job_queue(Hunt(drawn).hardware(UNMUTATED))
-    assert Hunt(drawn).catcher(2, rig_only=True) == "rig full_job_queue"
+    assert Hunt(drawn).catcher(1, rig_only=True) == "rig full_job_queue"
 
 
 def test_a_run_resumes_and_tries_survivors_again_on_other_tests(tmp_path):

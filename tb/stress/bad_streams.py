@@ -42,11 +42,11 @@ def with_field(layout: Format, packed: bytes, name: str, raw: int) -> bytes:
 
 
 def _spliced(config: Config, words: bytes, rng: np.random.Generator, *, last: bool = False) -> Job:
-    """The errand, with some words between two of its instructions."""
+    """The errand, with some words between two instructions of one of its cores."""
     stream, encode = errand(config), encoding_of(config).encode
-    at = len(stream.instructions) if last else rng.integers(len(stream.instructions) + 1)
-    code = encode(stream.instructions[:at]) + words + encode(stream.instructions[at:])
-    return place(stream, rng, code=code)
+    own = stream.of(core := int(rng.integers(config.cores)))
+    at = len(own) if last else rng.integers(len(own) + 1)
+    return place(stream, rng, code={core: encode(own[:at]) + words + encode(own[at:])})
 
 
 def illegal_instructions(config: Config, rng: np.random.Generator) -> Iterator[Job]:
@@ -87,21 +87,23 @@ def unmet_tokens(config: Config, rng: np.random.Generator) -> Iterator[Job]:
     stream = errand(config)
     for queue, other in product(QUEUES, QUEUES):
         at = int(rng.integers(len(stream.instructions) + 1))
-        before = tasks_of(other, stream.instructions[:at])
+        core = int(rng.integers(config.cores))
+        before = tasks_of(other, stream.instructions[:at], core)
         foreign = int(rng.integers(1, WAIT["peer"].limits[1] + 1))
         for count, peer in (
             (before + 1, 0),
             (WAIT["count"].limits[1], 0),
-            (before, foreign),
+            (0, foreign),
             (before, 0),
         ):
-            token = Wait(queue=queue, other=other, count=count, peer=peer)
+            token = Wait(queue=queue, other=other, count=count, peer=peer, core=core)
             instructions = [*stream.instructions[:at], token, *stream.instructions[at:]]
             yield place(replace(stream, instructions=instructions), rng)
     serial: list[Instruction] = []  # Each instruction waits for all before it in its own queue.
     for instruction in stream.instructions:
-        queue = instruction.queue
-        serial += [Wait(queue=queue, other=queue, count=tasks_of(queue, serial)), instruction]
+        queue, core = instruction.queue, instruction.core
+        token = Wait(queue=queue, other=queue, count=tasks_of(queue, serial, core), core=core)
+        serial += [token, instruction]
     yield place(replace(stream, instructions=serial), rng)
 
 
@@ -122,6 +124,7 @@ def bad_descriptors(config: Config, rng: np.random.Generator) -> Iterator[Job]:
         *(("code_address", a) for a in (code + JOB_ALIGN_BYTES // 2, code + 1, code + top)),
         ("code_address", top - JOB_ALIGN_BYTES),
         ("notify", 2),
+        *(("followers", count) for count in (config.cores, 1 << WORD_BITS - 1)),
         *(("notify_address", address) for address in (notify + 1, notify + 2, notify + top)),
     ]:
         if value <= DESCRIPTOR[name].limits[1]:
@@ -151,7 +154,9 @@ def edges(config: Config, rng: np.random.Generator, count: int) -> Iterator[Job]
 
     def ending_in(tasks: Sequence[Instruction]) -> Job:
         lead = [task for task in errand(config).instructions[:1] for _ in range(rng.integers(3))]
-        return place(Stream(config, [*lead, *tasks], maker.regions(), {}), rng)
+        core = int(rng.integers(config.cores))
+        own = [replace(task, core=core) for task in (*lead, *tasks)]
+        return place(Stream(config, own, maker.regions(), {}, core + 1), rng)
 
     for _ in range(count):
         task = maker.task()

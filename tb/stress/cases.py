@@ -53,6 +53,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "id_bits": (1, 6, 32),
     "burst_beats": (2, 4, 16, 64, 256),
     "reset_polarity": ("low", "high"),
+    "cores": (1, 2, 3, 4),
 }
 """What a random config takes. Arrays and buffers stay small, so that each builds in seconds."""
 _PAIRED = ("input_bits", "weight_bits", "bus_bits", "memory_ports")
@@ -106,7 +107,7 @@ def _config_of(noise: bytes) -> Config:
         key: options[n % len(options)]
         for n, (key, options) in zip(noise, CHOICES.items(), strict=True)
     }
-    assume(values["block_in"] * values["block_out"] <= _MOST_MULTIPLIERS)
+    assume(values["block_in"] * values["block_out"] * values["cores"] <= _MOST_MULTIPLIERS)
     try:
         return replace(TINY, **values)
     except GemmateError:
@@ -166,9 +167,10 @@ def for_random_cases(
 
 
 def features(config: Config) -> set[Any]:
-    """Each key's value, and each pair among the operand widths, the bus and the ports."""
+    """Each key's value, and each pair among the widths and the ports, or of the cores and ports."""
     values = {key: (key, getattr(config, key)) for key in CHOICES}
-    return {*values.values(), *combinations([values[key] for key in _PAIRED], 2)}
+    pairs = combinations([values[key] for key in _PAIRED], 2)
+    return {*values.values(), *pairs, (values["cores"], values["memory_ports"])}
 
 
 @cache

@@ -17,23 +17,26 @@ from gemmate_hw.axi.signatures import Response
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage
-from gemmate_hw.spec.isa import Wait
+from gemmate_hw.spec.geometry import Geometry, Stage
 from gemmate_hw.spec.job import JOB_ALIGN_BYTES
 from gemmate_hw.spec.registers import JOB_QUEUE_DEPTH, REGISTERS, Cause
 
 from . import bad_streams
 from .bench import Bench, Hardware
 from .errand import errand_job
-from .jobs import Job, region_name, tasks_of, uses_dram
+from .jobs import Job, code_name, ending, region_name, tasks_of, uses_dram
 from .weather import CALM, Weather
 
-Place = tuple[Stage, int]
+Place = tuple[Stage, int, int]
+"""A stage, an index and a core."""
 
 _JOBS_PER_WEATHER = 40
 _EDGE_TASKS = 40
 _HALT_CYCLES = 4
-"""From the response to an abort, to the last cycle in which a new burst may be offered."""
+"""From the response to an abort, to the last cycle in which a new burst may be offered.
+
+A follower takes one more.
+"""
 _BEFORE_A_FAULT_CYCLES = 70
 
 
@@ -49,7 +52,7 @@ def _jobs(maker: Callable[..., Iterator[Job]], config: Config, *arguments: int) 
     return list(maker(config, np.random.default_rng(0), *arguments))
 
 
-def _end_as_on_golden(
+def end_as_on_golden(
     hardware: Hardware, jobs: list[Job], causes: set[Cause], *, defined: bool = True
 ) -> None:
     """Between them, the jobs must show ``causes``. ``NONE`` is a job that ends well.
@@ -59,13 +62,11 @@ def _end_as_on_golden(
     seen = set()
     for bench, job in _in_changing_weather(hardware, jobs):
         bench.load(job)
-        found, due = (
-            x.args if isinstance(x, Fault) else None for x in (bench.drive(job), job.golden)
-        )
+        found, due = ending(bench.drive(job)), ending(job.golden)
         assert found == due, f"the hardware ends with {found}, and the golden device with {due}"
         seen.add(due[0] if due else Cause.NONE)
         if due:
-            bench.recover(job, Fault(*due))
+            bench.recover(job, job.golden)
         elif defined:
             bench.check_exact(job)
     assert seen == causes
@@ -73,53 +74,56 @@ def _end_as_on_golden(
 
 def illegal_instructions(hardware: Hardware) -> None:
     jobs = _jobs(bad_streams.illegal_instructions, hardware.config)
-    _end_as_on_golden(hardware, jobs, {Cause.ILLEGAL})
+    end_as_on_golden(hardware, jobs, {Cause.ILLEGAL})
 
 
 def unmet_tokens(hardware: Hardware) -> None:
-    _end_as_on_golden(
+    end_as_on_golden(
         hardware, _jobs(bad_streams.unmet_tokens, hardware.config), {Cause.NONE, Cause.TOKEN}
     )
 
 
 def bad_descriptors(hardware: Hardware) -> None:
     jobs = _jobs(bad_streams.bad_descriptors, hardware.config)
-    _end_as_on_golden(hardware, jobs, {Cause.NONE, Cause.DESCRIPTOR, Cause.FINGERPRINT})
+    end_as_on_golden(hardware, jobs, {Cause.NONE, Cause.DESCRIPTOR, Cause.FINGERPRINT})
 
 
 def edges_of_regions_and_buffers(hardware: Hardware) -> None:
     jobs = _jobs(bad_streams.edges, hardware.config, _EDGE_TASKS)
-    _end_as_on_golden(hardware, jobs, {Cause.NONE, Cause.REGION, Cause.BUFFER}, defined=False)
+    end_as_on_golden(hardware, jobs, {Cause.NONE, Cause.REGION, Cause.BUFFER}, defined=False)
 
 
 def _users_of_beats(job: Job) -> dict[int, set[Place]]:
     """For each beat that the job moves, the first instruction of each stage that moves it."""
     config, instructions = job.stream.config, job.stream.instructions
     bus_bytes = Geometry(config).bus_bytes
-    users: dict[int, dict[Stage, int]] = defaultdict(dict)
+    users: dict[int, dict[tuple[Stage, int], int]] = defaultdict(dict)
 
-    def use(span: range, stage: Stage, index_at: Callable[[int], int]) -> None:
-        for beat in range(span.start - span.start % bus_bytes, span.stop, bus_bytes):
-            users[beat].setdefault(stage, index_at(beat))
+    def beats(span: range) -> range:
+        return range(span.start - span.start % bus_bytes, span.stop, bus_bytes)
 
-    ends = list(accumulate(len(encoding_of(config).encode([i])) for i in instructions))
-    code, retired = job.spans["code"], dict.fromkeys(QUEUES, 0)
-    use(job.spans["descriptor"], Stage.FETCH, lambda _: 0)
-    use(code, Stage.FETCH, lambda beat: bisect_right(ends, beat - code.start))
-    for task in (task for task in instructions if not isinstance(task, Wait)):
+    def use(span: range, stage: Stage, index: int, core: int = 0) -> None:
+        for beat in beats(span):
+            users[beat].setdefault((stage, core), index)
+
+    use(job.spans["descriptor"], Stage.FETCH, 0)  # The followers read it later.
+    for core in range(job.stream.cores):
+        ends = list(accumulate(len(encoding_of(config).encode([i])) for i in job.stream.of(core)))
+        for beat in beats(code := job.spans[code_name(core)]):
+            users[beat][Stage.FETCH, core] = bisect_right(ends, beat - code.start)
+    for at, task in enumerate(instructions):
         if uses_dram(task):
             [runs] = chunks(task.counts, np.prod(task.counts))
+            index = tasks_of(task.queue, instructions[:at], task.core)
             for offset in addresses(task.remote.base, task.remote.strides, runs):
                 start = job.spans[region_name(task.region)].start + int(offset)
-                use(
-                    range(start, start + task.length),
-                    task.queue,
-                    lambda _, t=task: retired[t.queue],
-                )
-        retired[task.queue] += 1
+                use(range(start, start + task.length), task.queue, index, task.core)
     if job.notifies:
-        use(job.spans["notify"], Stage.STORE, lambda _: retired[Stage.STORE])
-    return {beat: set(stages.items()) for beat, stages in users.items()}
+        use(job.spans["notify"], Stage.STORE, tasks_of(Stage.STORE, instructions))
+    return {
+        beat: {(stage, index, core) for (stage, core), index in first.items()}
+        for beat, first in users.items()
+    }
 
 
 def error_on_each_beat(hardware: Hardware) -> None:
@@ -137,7 +141,7 @@ def error_on_each_beat(hardware: Hardware) -> None:
             bench.check_exact(job)
             continue
         due = [(Cause[response.name], *user) for user in users[beat]]
-        assert isinstance(outcome, Fault) and outcome.args in due, f"{where} gave: {outcome}"
+        assert ending(outcome) in due, f"{where} gave: {outcome}"
         bench.recover(job, outcome)
 
 
@@ -157,22 +161,24 @@ def _each_cycle(hardware: Hardware) -> Iterator[tuple[Bench, Job, int, bool]]:
 def abort_at_each_cycle(hardware: Hardware) -> None:
     """The job stops with the count of compute instructions that it finished, or else ends well."""
     indices, late = [], 0
+    # A read and a write of each core may be on offer to the arbiter of a port that it shares.
+    held = [2 * len(cores) * (len(cores) > 1) for cores in Geometry(hardware.config).port_cores]
     for bench, job, wait, calm in _each_cycle(hardware):
         bench.flag("command", "abort")
-        bench.rig.step(_HALT_CYCLES)
-        bursts = [port.bursts for port in bench.rig.traffic()]
+        bench.rig.step(_HALT_CYCLES + (job.stream.cores > 1))
+        most = np.add([port.bursts for port in bench.rig.traffic()], held)
         bench.await_interrupt()
         if not bench.fields("status")["fault"]:
             late += 1
             bench.check_exact(job)
             continue
         fault = Fault(**bench.fields("fault"), index=bench.read("fault_index"))
-        assert (fault.cause, fault.stage) == (Cause.ABORT, Stage.COMPUTE), f"at {wait}: {fault}"
+        assert ending(fault) == (Cause.ABORT, Stage.COMPUTE, fault.index, 0), f"at {wait}: {fault}"
         if calm:
             assert not late, (
                 f"an abort after {wait} cycles stopped a job that an earlier one did not"
             )
-            assert bursts == [port.bursts for port in bench.rig.traffic()], "a burst followed it"
+            assert all(most >= [port.bursts for port in bench.rig.traffic()]), "a burst followed it"
             indices.append(fault.index)
         bench.recover(job, fault)
     computes = tasks_of(Stage.COMPUTE, job.stream.instructions)
@@ -183,7 +189,8 @@ def reset_at_each_cycle(hardware: Hardware) -> None:
     """One cycle of reset is enough, whatever was under way."""
     for bench, _, _, _ in _each_cycle(hardware):
         bench.rig.reset(1)
-        assert not any(bench.fields("status").values()) and not bench.read("jobs_queued")
+        for bank in range(hardware.config.cores):
+            assert not bench.read("status", bank) and not bench.read("jobs_queued", bank)
         bench.open_driver()
         bench.run_exactly(errand_job(hardware.config, 1))
 
@@ -229,8 +236,8 @@ def abort_races_a_fault(hardware: Hardware) -> None:
                 bench.flag("irq_status", "done")
                 bench.flag("command", "clear")
             endings.append(tuple(causes))
-    runs = [(ending, len(list(same))) for ending, same in groupby(endings)]
-    assert [ending for ending, _ in runs] == [
+    runs = [(causes, len(list(same))) for causes, same in groupby(endings)]
+    assert [causes for causes, _ in runs] == [
         ("ABORT", "SLVERR"),
         ("SLVERR", "SLVERR"),
         ("SLVERR", "ABORT"),

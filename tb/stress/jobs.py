@@ -24,6 +24,7 @@ from gemmate_hw.spec.job import (
     fingerprint,
     pack_descriptor,
 )
+from gemmate_hw.spec.registers import Cause
 
 _GUARD_BYTES = 100
 
@@ -35,6 +36,11 @@ class Stream:
     regions: Sequence[Region]
     contents: Mapping[int, bytes]
     """Of the regions that do not start as noise, by number."""
+    cores: int = 1
+    """How many its job takes. Any of them may have no instruction."""
+
+    def of(self, core: int) -> list[Instruction]:
+        return [each for each in self.instructions if each.core == core]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +92,18 @@ def region_name(number: int) -> str:
     return f"region {number}"
 
 
-def tasks_of(queue: Stage, instructions: Iterable[Instruction]) -> int:
+def code_name(core: int) -> str:
+    return f"code of core {core}" if core else "code"
+
+
+def tasks_of(queue: Stage, instructions: Iterable[Instruction], core: int = 0) -> int:
     """How many of them that queue retires."""
-    return sum(i.queue is queue and not isinstance(i, Wait) for i in instructions)
+    return sum((i.core, i.queue) == (core, queue) and not isinstance(i, Wait) for i in instructions)
+
+
+def ending(outcome: object) -> tuple[Cause, Stage, int, int] | None:
+    """A fault's cause, stage, index and core. Anything else is a job that ended well."""
+    return (*outcome.args, outcome.core) if isinstance(outcome, Fault) else None
 
 
 def uses_dram(instruction: Instruction) -> bool:
@@ -96,47 +111,70 @@ def uses_dram(instruction: Instruction) -> bool:
 
 
 def place(
-    stream: Stream, rng: np.random.Generator, *, code: bytes | None = None, far: bool = False
+    stream: Stream,
+    rng: np.random.Generator,
+    *,
+    code: Mapping[int, bytes] | None = None,
+    far: bool = False,
+    base: int | None = None,
 ) -> Job:
-    """Regions start at any byte, anywhere in the address space. ``code`` replaces the stream's.
+    """Regions start at any byte, anywhere in the address space. ``code`` replaces some cores'.
 
     With ``far``, the descriptor says that some start up to 4 GiB earlier, and the offsets make up
     for that. So a small DRAM tries the offsets' high bits.
     """
     config, encoding = stream.config, encoding_of(stream.config)
-    whole = encoding.encode(stream.instructions) if code is None else code
+
+    def encoded() -> dict[str, bytes]:
+        own = {core: encoding.encode(stream.of(core)) for core in range(stream.cores)}
+        return {code_name(core): data for core, data in {**own, **(code or {})}.items()}
+
+    codes = encoded()
     parts = {
         "descriptor": (DESCRIPTOR_BYTES, JOB_ALIGN_BYTES),
-        "code": (len(whole), JOB_ALIGN_BYTES),
+        **{name: (len(data), JOB_ALIGN_BYTES) for name, data in codes.items()},
         "notify": (WORD_BYTES, WORD_BYTES),
         **{region_name(at): (region.size_bytes, 1) for at, region in enumerate(stream.regions)},
     }
     offsets, end = {}, int(rng.integers(AXI_PAGE_BYTES))
-    for name in map(str, rng.permutation(list(parts))):
+    names = list(map(str, rng.permutation(list(parts))))
+    lowest = min(map(names.index, codes))  # A follower's code lies above the first core's.
+    names.insert(lowest, names.pop(names.index("code")))
+    for name in names:
         size, align = parts[name]
         start = end + int(rng.integers(_GUARD_BYTES))
         offsets[name] = range(start := start + -start % align, end := start + size)
     size = end + -end % AXI_PAGE_BYTES
-    base = _base(config, size, rng)
+    base = _base(config, size, rng) if base is None else base
     spans = {name: range(base + at.start, base + at.stop) for name, at in offsets.items()}
 
     own = [spans[region_name(number)] for number in range(len(stream.regions))]
     leads = [_lead(span, rng) if far else 0 for span in own]
     if far:
         stream = replace(stream, instructions=[_shifted(i, leads) for i in stream.instructions])
-        whole = encoding.encode(stream.instructions)
+        codes = encoded()
     descriptor = pack_descriptor(
         fingerprint=fingerprint(config),
         code_address=spans["code"].start,
-        code_bytes=len(whole),
+        code_bytes=len(spans["code"]),
+        followers=[(spans[name].start, len(spans[name])) for name in list(codes)[1:]],
         regions=[(s.start - lead, len(s) + lead) for s, lead in zip(own, leads, strict=True)],
         notify=(spans["notify"].start, int(rng.integers(1 << 32))) if rng.random() < 0.7 else None,
     )
     job = Job(stream, base, rng.integers(0, 256, size, np.uint8), spans)
     contents = {region_name(number): data for number, data in stream.contents.items()}
-    for name, data in {"descriptor": descriptor, "code": whole, **contents}.items():
+    for name, data in {"descriptor": descriptor, **codes, **contents}.items():
         job.part(name, job.dram)[:] = np.frombuffer(data, np.uint8)
     return job
+
+
+def side_by_side(streams: Iterable[Stream], rng: np.random.Generator) -> list[Job]:
+    """Jobs whose DRAMs follow each other."""
+    jobs, base = [], AXI_PAGE_BYTES
+    for stream in streams:
+        jobs.append(place(stream, rng, base=base))
+        base += len(jobs[-1].dram)
+    return jobs
 
 
 def _base(config: Config, size: int, rng: np.random.Generator) -> int:

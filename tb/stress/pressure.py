@@ -35,8 +35,9 @@ def full_queues(hardware: Hardware) -> None:
         count = 2 * QUEUE_WORDS // encoding_of(config).format_of(last[queue].opcode).words
         slow = replace(last[other], counts=(60, 10, *last[other].counts[2:]))
         stream = with_tokens(config, [*tasks, slow, *[last[queue]] * count])
-        earlier = tasks_of(other, tasks) + 1
-        stream.insert(stream.index(slow) + 1, Wait(queue=queue, other=other, count=earlier))
+        earlier = tasks_of(other, tasks, slow.core) + 1
+        token = Wait(queue=queue, other=other, count=earlier, core=slow.core)
+        stream.insert(stream.index(slow) + 1, token)
         with hardware.bench(Weather(10 * number + number % 2)) as bench:
             report = bench.run_exactly(place(replace(errand(config), instructions=stream), rng))
         assert report.counters["fetch_stall_cycles"], f"the {queue.name.lower()} queue never filled"

@@ -26,41 +26,44 @@ from .usage import patterns_of
 _PUSHES = 2
 
 
-def stream_of(config: Config, seed: int, steps: Sequence[int]) -> Stream:
+def stream_of(config: Config, seed: int, steps: Sequence[int], cores: int | None = None) -> Stream:
     """One random task for each step. Each depends on its step and the seed alone, so leaving out a
-    step changes no other.
+    step changes no other. Unless told, most seeds take all the cores.
     """
 
     def tasks(maker: ExtremeMaker) -> Iterator[Task]:
         for step in steps:
             maker.rng = np.random.default_rng([seed, step])
-            yield maker.extreme_task()
+            yield maker.extreme_task(cores)
 
-    return stream_around(config, seed, tasks)
+    cores = cores or min(2 + seed % (2 * config.cores), config.cores)
+    return stream_around(config, seed, tasks, cores)
 
 
 def stream_around(
-    config: Config, seed: int, tasks: Callable[[ExtremeMaker], Iterator[Task]]
+    config: Config, seed: int, tasks: Callable[[ExtremeMaker], Iterator[Task]], cores: int = 1
 ) -> Stream:
     """Some tasks, between those that set every buffer and those that show them in DRAM."""
     maker = ExtremeMaker(config, np.random.default_rng(seed))
-    maker.set_buffers()
+    maker.on_each(cores, maker.set_buffers)
     for task in tasks(maker):
         maker.tasks.append(task)
         if isinstance(task, Compute) and task.target is not Target.ACC and maker.rng.random() < 0.6:
             [written] = [access for access in accesses(maker.elements, task) if access.writes]
-            maker.log(written.start, written.stop)
-    maker.log_buffers()
+            maker.log(written.start, written.stop, task.core)
+    maker.on_each(cores, maker.log_buffers)
     instructions: list[Instruction] = list(with_tokens(config, maker.tasks))
     rng = np.random.default_rng(seed)
     for share in (0, 1):  # Needless tokens, which may join any two queues.
         queue, other = (QUEUES[at] for at in rng.permutation(len(QUEUES))[:2])
         at = rng.integers(len(instructions))
-        count = share * tasks_of(other, instructions[:at])
-        instructions.insert(at, Wait(queue=queue, other=other, count=count))
+        core, awaited = (int(rng.integers(cores)) for _ in range(2))
+        count, peer = share * tasks_of(other, instructions[:at], awaited), awaited - core
+        token = Wait(queue=queue, other=other, count=count, peer=peer % config.cores, core=core)
+        instructions.insert(at, token)
     check(config, instructions, maker.regions())
     contents = {CONSTANTS: maker.constants, DATA: maker.inputs["data"].tobytes()}
-    return Stream(config, instructions, maker.regions(), contents)
+    return Stream(config, instructions, maker.regions(), contents, cores)
 
 
 class ExtremeMaker(StreamMaker):
@@ -69,9 +72,9 @@ class ExtremeMaker(StreamMaker):
         spaces = [*Buffer, *(f"region {number}" for number in range(REGIONS))]
         self._hot = {space: rng.random() for space in spaces}
 
-    def extreme_task(self) -> Task:
+    def extreme_task(self, cores: int) -> Task:
         """A random task, with any of a few random changes that leave it legal."""
-        task, luck = self.task(), self.rng.random()
+        task, luck = self.task(cores), self.rng.random()
         name = self._pick(patterns_of(task))
         loop = self.rng.integers(len(getattr(task, name).strides))
         changes: list[Callable[[Task], Task]] = []
@@ -138,7 +141,7 @@ class ExtremeMaker(StreamMaker):
         old = values[field.name]
         values[field.name] = (*old[:at], value, *old[at + 1 :]) if field.repeat else value
         [pushed] = encoding.decode(
-            layout.pack(values).to_bytes(layout.words * WORD_BYTES, "little")
+            layout.pack(values).to_bytes(layout.words * WORD_BYTES, "little"), task.core
         )
         return pushed
 

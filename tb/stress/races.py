@@ -11,6 +11,7 @@ import numpy as np
 from gemmate.program.checker import check
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
+from gemmate_hw.spec.geometry import Geometry
 from gemmate_hw.spec.isa import Instruction, Wait
 
 from .bench import Hardware
@@ -25,7 +26,10 @@ _FARTHEST_MOVE = 6
 
 @dataclass(frozen=True)
 class Weakened:
-    """``accepted`` has every edit that the checker let through, and ``refused`` one more."""
+    """``accepted`` has every edit that the checker let through, and ``refused`` one more.
+
+    That deletes a token: in a job of several cores, one between two of them.
+    """
 
     accepted: Job
     refused: Job
@@ -52,11 +56,14 @@ def weakened(config: Config, seed: int) -> Weakened:
     Some tokens are first raised to wait for all that they could, so that others become needless.
     """
     rng = np.random.default_rng(seed)
-    good: Stream = stream_of(config, seed, rng.integers(1 << 16, size=_STEPS).tolist())
+    good: Stream = stream_of(
+        config, seed, rng.integers(1 << 16, size=_STEPS * min(config.cores, 2)).tolist()
+    )
     stream, verdicts = list(good.instructions), Counter[tuple[str, bool]]()
     for at, token in enumerate(stream):
         if isinstance(token, Wait) and rng.random() < 0.3:
-            stream[at] = replace(token, count=tasks_of(token.other, stream[:at]))
+            core = Geometry(config).peer_core(token.core, token.peer)
+            stream[at] = replace(token, count=tasks_of(token.other, stream[:at], core))
     tokens, racy = sum(isinstance(i, Wait) for i in stream), []
     for kind in ("earlier", "later", "delete", "lower"):
         for _ in range(tokens):
@@ -66,7 +73,7 @@ def weakened(config: Config, seed: int) -> Weakened:
                 check(config, edited, good.regions)
                 stream = edited
             except GemmateError:
-                racy += [edited] * (kind == "delete")
+                racy += [edited] * (kind == "delete" and bool(stream[at].peer) == (good.cores > 1))
             verdicts[kind, stream is edited] += 1
     accepted, refused = (
         place(replace(good, instructions=instructions), rng)

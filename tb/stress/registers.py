@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 import numpy as np
 
 from gemmate_hw.axi.signatures import Response
 from gemmate_hw.spec.bitfields import WORD_BITS, WORD_BYTES
-from gemmate_hw.spec.registers import CONTROL_ADDRESS_BITS, REGISTERS, Access
+from gemmate_hw.spec.registers import BANK_BYTES, CONTROL_ADDRESS_BITS, REGISTERS, Access
 
 from .bench import Hardware
 from .errand import errand_job
@@ -16,11 +18,12 @@ from .weather import Weather
 def every_control_address(hardware: Hardware) -> None:
     """Only what the map allows is granted. What is refused, or has no strobe, changes nothing."""
     rng, job = np.random.default_rng(0), errand_job(hardware.config, 0)
-    access = {register.offset: register.access for register in REGISTERS.values()}
+    places = list(product(REGISTERS.values(), range(hardware.config.cores)))
+    access = {bank * BANK_BYTES + r.offset: r.access for r, bank in places}
     with hardware.bench(Weather(1)) as bench:
         bench.run_exactly(job)
-        readable = [name for name, r in REGISTERS.items() if r.access is not Access.WRITE]
-        before = {name: bench.read(name) for name in readable}
+        readable = [(r.name, bank) for r, bank in places if r.access is not Access.WRITE]
+        before = {place: bench.read(*place) for place in readable}
         for offset in range(0, 1 << CONTROL_ADDRESS_BITS, WORD_BYTES):
             kind, value = access.get(offset), int(rng.integers(1 << WORD_BITS))
             granted = bench.rig.access(offset)[0] is Response.OKAY
@@ -28,5 +31,5 @@ def every_control_address(hardware: Hardware) -> None:
             strobes = 0xF if kind in (None, Access.READ) else int(rng.integers(1, 0xF))
             assert bench.rig.access(offset, value, strobes)[0] is Response.SLVERR
             assert bench.rig.access(offset, value, 0)[0] is Response.OKAY
-        assert {name: bench.read(name) for name in readable} == before
+        assert {place: bench.read(*place) for place in readable} == before
         bench.run_exactly(job)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from . import extremes, faults, pressure, races, registers, timeouts
+from gemmate_hw.spec.config import Config
+
+from . import banks, extremes, faults, pressure, races, registers, teams, timeouts
 from .bench import Hardware
 
 DIRECTED_TESTS: list[Callable[[Hardware], None]] = [
@@ -28,3 +30,22 @@ DIRECTED_TESTS: list[Callable[[Hardware], None]] = [
     extremes.every_extreme,
     races.weakened_streams_stay_exact,
 ]
+"""On several cores, their jobs take all of them."""
+
+CORES_TESTS: list[Callable[[Hardware], None]] = [
+    teams.teams_of_each_size,
+    teams.bad_followers,
+    teams.deadlocks,
+    teams.long_rests,
+    banks.only_the_first_core_leads,
+    banks.loan_of_a_faulted_core,
+    banks.busy_neighbour,
+    banks.loan_races_an_own_job,
+    banks.abort_before_a_loan,
+    banks.unrelated_jobs,
+]
+"""These need several cores."""
+
+
+def directed_tests(config: Config) -> list[Callable[[Hardware], None]]:
+    return CORES_TESTS * (config.cores > 1) + DIRECTED_TESTS

@@ -1,9 +1,11 @@
 """Faults and races on ``tiny``, and that the rig can see each kind of failure."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
-from configs import TINY
+from configs import THREE_CORES, TINY
 from gemmate_hw.spec.geometry import QUEUES
 from stream_rigs import out_of_order
 from tb.stress.bench import Hardware
@@ -23,16 +25,18 @@ def test_directed(hardware, test):
     test(hardware)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_weakened_streams_stay_exact_with_each_queue_as_far_ahead_as_it_can_be(seed):
-    job, rng = weakened(TINY, seed).accepted, np.random.default_rng(seed)
-    for eager in QUEUES:
-        found = out_of_order(TINY, job.dram, eager, rng, job.base, job.descriptor)
+@pytest.mark.parametrize(("config", "seed"), [*product([TINY], range(12)), (THREE_CORES, 1)])
+def test_weakened_streams_stay_exact_with_each_queue_as_far_ahead_as_it_can_be(config, seed):
+    job, rng = weakened(config, seed).accepted, np.random.default_rng(seed)
+    for eager in range(job.stream.cores * len(QUEUES)):
+        found = out_of_order(config, job.dram, eager, rng, job.base, job.descriptor)
         assert np.array_equal(found, job.golden)
 
 
-def test_the_weather_shows_a_race_in_most_streams_that_lack_a_token(hardware):
+@pytest.mark.parametrize("config", [TINY, pytest.param(THREE_CORES, marks=pytest.mark.regress)])
+def test_the_weather_shows_a_race_in_most_streams_that_lack_a_token(config):
     """Not in all: the checker bounds each access by an interval, and a value may go unused."""
+    hardware = Hardware(config, rig_library(config))
 
     def goes_wrong(job, weather):
         with hardware.bench(weather) as bench:
@@ -40,6 +44,6 @@ def test_the_weather_shows_a_race_in_most_streams_that_lack_a_token(hardware):
             bench.drive(job)
             return not np.array_equal(bench.dram, job.golden)
 
-    jobs = {seed: weakened(TINY, seed).refused for seed in range(12)}
+    jobs = {seed: weakened(config, seed).refused for seed in range(12)}
     wrong = [any(goes_wrong(job, w) for w in weathers_of(seed)) for seed, job in jobs.items()]
     assert sum(wrong) > len(jobs) / 2

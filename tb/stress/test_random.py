@@ -16,7 +16,7 @@ from tb.stress import replay
 from tb.stress.bench import Hardware
 from tb.stress.build import rig_library
 from tb.stress.cases import CHOICES, QUICK_CASES, QUICK_SEED, Case, for_random_cases, random_configs
-from tb.stress.suite import DIRECTED_TESTS
+from tb.stress.suite import directed_tests
 
 SEED = int(os.environ.get("GEMMATE_SEED", QUICK_SEED))
 CONFIGS, CASES_EACH = 32, 64
@@ -50,9 +50,10 @@ def test_random_programs_on_tiny():
     assert run_cases(hardware_of(TINY), SEED, QUICK_CASES)["programs"] == QUICK_CASES
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [0, 2])
 def test_random_programs_on_a_random_config(number):
-    assert run_cases(hardware_of(random_configs(SEED, CONFIGS)[number]), SEED, 8)["programs"] == 8
+    quick_to_build = [config for config in random_configs(SEED, CONFIGS) if config.cores == 1]
+    assert run_cases(hardware_of(quick_to_build[number]), SEED, 8)["programs"] == 8
 
 
 @pytest.mark.regress
@@ -62,16 +63,20 @@ def test_regression(number, record_property):
     print(hardware.config)
     for name, total in run_cases(hardware, SEED * CONFIGS + number, CASES_EACH).items():
         record_property(name, total)
-    for test in DIRECTED_TESTS:
+    for test in directed_tests(hardware.config):
         test(hardware)
 
 
-def test_the_configs_take_every_width_bus_and_port_count():
+def test_the_configs_take_every_width_and_count_of_ports_and_cores():
     configs = random_configs(SEED, CONFIGS)
     assert len(set(configs)) == CONFIGS
     for key, choices in CHOICES.items():
         assert {getattr(config, key) for config in configs} == set(choices), key
-    for keys in (("input_bits", "weight_bits"), ("bus_bits", "memory_ports")):
+    for keys in (
+        ("input_bits", "weight_bits"),
+        ("bus_bits", "memory_ports"),
+        ("cores", "memory_ports"),
+    ):
         pairs = {tuple(getattr(config, key) for key in keys) for config in configs}
         assert len(pairs) == len(CHOICES[keys[0]]) * len(CHOICES[keys[1]])
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gemmate_hw.spec.errors import GemmateError
-from gemmate_hw.spec.geometry import PORT_STAGES, QUEUES, Stage, memory_port_name, port_of
+from gemmate_hw.spec.geometry import QUEUES, Geometry, Stage, memory_port_name
 from gemmate_hw.spec.registers import REGISTERS, Cause
 
 from .bench import Hardware
@@ -24,7 +24,7 @@ _SHORT_TIMEOUT_CYCLES = 300
 def silent_ports(hardware: Hardware) -> None:
     """Each channel stops at some point of a job, and later answers again."""
     config, limit = hardware.config, _SHORT_TIMEOUT_CYCLES
-    job, timeouts = errand_job(config, 0), set()
+    job, geometry, timeouts = errand_job(config, 0), Geometry(config), set()
     with hardware.bench(CALM) as bench:
         bench.open_driver(limit)
         cycles = bench.run_exactly(job).cycles
@@ -32,9 +32,7 @@ def silent_ports(hardware: Hardware) -> None:
             range(config.memory_ports), CHANNELS, range(0, cycles, 12)
         ):
             name, writes = memory_port_name(port), channel not in ("ar", "r")
-            stages = [
-                s for s in PORT_STAGES[config.memory_ports][port] if (s is Stage.STORE) == writes
-            ]
+            stages = [s for s in geometry.port_stages[port] if (s is Stage.STORE) == writes]
             if wait and not stages:
                 continue
             bench.load(job)
@@ -55,7 +53,9 @@ def silent_ports(hardware: Hardware) -> None:
             fault = bench.driver.fault()
             assert (fault.cause, fault.ports) == (Cause.TIMEOUT, (name,)) and fault.stage in stages
             if fault.stage in QUEUES:
-                assert fault.index == bench.read(f"{fault.stage.name.lower()}_retired")
+                assert fault.index == bench.read(f"{fault.stage.name.lower()}_retired", fault.core)
+            for bank in range(1, config.cores):  # Only the first bank tells of it.
+                assert not bench.read("irq_status", bank) and not bench.read("fault", bank)
             with pytest.raises(GemmateError, match=f"{name} still does not answer"):
                 bench.driver.settle()
             bench.rig.silence(port, channel, False)
@@ -70,9 +70,9 @@ def silent_ports(hardware: Hardware) -> None:
 def late_closing_write(hardware: Hardware) -> None:
     """It is answered in each cycle around the timeout. The interrupt and a fault go together."""
     limit, causes = _SHORT_TIMEOUT_CYCLES, set()
-    stream = replace(errand(hardware.config), instructions=[])
+    stream = replace(errand(hardware.config, 1), instructions=[])
     job = next(j for seed in count() if (j := place(stream, np.random.default_rng(seed))).notifies)
-    port = port_of(Stage.STORE, hardware.config.memory_ports)
+    port = Geometry(hardware.config).port_of(Stage.STORE)
     with hardware.bench(CALM) as bench:
         bench.open_driver(limit)
         for wait in range(2 * limit - 10, 2 * limit + 10):

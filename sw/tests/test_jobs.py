@@ -178,6 +178,17 @@ def test_a_faults_core_crosses_the_wire(opened, monkeypatch):
     assert (type(fault), fault.core) == (Fault, 2)
 
 
+def test_an_agent_that_stops_fails_every_job_with_a_cause(opened, board):
+    device = opened("agent")
+    jobs = [device.submit(endless(), X) for _ in range(4)]
+    station = opened.agent.station
+    wait_until(lambda: len(board.jobs) == 3 and len(station._queue._pending) == 4)
+    opened.agent.turns.submit(lambda _: station.close())
+    causes = sorted(str(job.exception(PATIENCE_SECONDS)) for job in jobs)
+    assert causes == ["the agent is stopping", *["the device was closed before the job ended"] * 3]
+    assert not board.is_busy()
+
+
 def test_a_core_that_cannot_stop_keeps_its_memory(opened, board, monkeypatch):
     def jam(*_):
         silent = STATUS.pack(IDLE | {"busy": 1, "silent": 1})

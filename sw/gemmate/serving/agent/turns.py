@@ -10,7 +10,7 @@ from functools import partial
 from traceback import clear_frames
 from typing import Any
 
-from gemmate.devices.backend import Progress
+from gemmate.devices.backend import Lost, Progress
 
 
 class Abandoned(Exception):
@@ -60,7 +60,7 @@ class Turn:
 def _hand_over(turn: weakref.ref[Turn], outcome: Future[Any], sequel: Future[Any]) -> None:
     if waiting := turn():
         waiting._sequel = None
-    if error := Abandoned() if sequel.cancelled() else sequel.exception():
+    if error := Lost("the agent is stopping") if sequel.cancelled() else sequel.exception():
         outcome.set_exception(error)
     else:
         outcome.set_result(sequel.result())

@@ -11,10 +11,10 @@ import click
 from gemmate.api.result import Result
 from gemmate.compiler.cycles.bound import worst_case_cycles
 from gemmate.compiler.cycles.model import Prediction, predict
-from gemmate.flows.measures import milliseconds, traffic_bytes, utilization
+from gemmate.flows.measures import arrays_text, milliseconds, traffic_bytes, utilization
 from gemmate.graph.ports import Port
 from gemmate.program.program import CONSTANTS_REGION, SCRATCH_REGION, Program, image_of
-from gemmate_hw.spec.config import Config, config_to_dict
+from gemmate_hw.spec.config import Config, config_from_dict, config_to_dict
 
 from .display import print_table
 from .text import print_line
@@ -172,9 +172,7 @@ def cycle_cells(figures: Mapping[str, Any]) -> tuple[str, str, str]:
 def describe(config: Mapping[str, Any]) -> str:
     """What a cycle figure must be quoted with."""
     memory = config["memory"] if isinstance(config["memory"], str) else "config's own"
-    size, cores = f"{config['block_in']}x{config['block_out']}", config["cores"]
-    arrays = f"a {size} array" if cores == 1 else f"{cores} cores of {size}"
-    return f"{arrays} with the {memory} memory"
+    return f"{arrays_text(config_from_dict(config))} with the {memory} memory"
 
 
 def _predicted_cells(figures: Mapping[str, Any]) -> tuple[str, str]:

@@ -70,7 +70,10 @@ class Tally:
         from gemmate.flows.check.source import SourceCheck
 
         if graph := model.plain if model else image_of(program).graph:
-            self.reference = partial(check_compiled, graph, config=config, planner=planner)
+            mode = image_of(program).mode
+            self.reference = partial(
+                check_compiled, graph, config=config, planner=planner, mode=mode
+            )
         if model and model.runtime:
             self.source = SourceCheck(model, model.runtime, self.classifier)
 

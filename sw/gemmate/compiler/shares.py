@@ -42,7 +42,7 @@ def share(layer: Layer, outputs: Box) -> Layer | None:
         rows=rows,
         columns=columns,
         channels=len(outputs[3]),
-        pool=pool and Pooling.of(pool.work),
+        pool=Pooling.of(pool.work) if pool else None,
         source_layout=strides_of(source.shape, source.strides),
         result_layout=strides_of(result.shape, result.strides),
         residual_layout=residual and strides_of(residual.shape, residual.strides),

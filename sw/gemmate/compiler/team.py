@@ -58,7 +58,7 @@ class Team(NamedTuple):
 
     def deal(self, layers: Sequence[Layer]) -> dict[Layer, int]:
         """A core for each layer of a node that has enough alike, such as a stack's products."""
-        homes = {}
+        homes: dict[Layer, int] = {}
         for _, group in groupby(layers, lambda layer: (layer.name, layer.work)):
             alike = list(group)
             each = len(alike) // self.cores if self.cores > 1 else 0

@@ -1,6 +1,8 @@
 """Streams of several cores that matter only for their timing."""
 
+from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 from gemmate_hw.spec.geometry import Buffer, Stage
 from gemmate_hw.spec.isa import Opcode, Target, Wait
@@ -17,9 +19,7 @@ def on_each(config, instructions):
 
 def relay(config, tasks):
     """Each task waits for the one before, which another core has."""
-    dealt = [replace(task, core=at * 2 % config.cores) for at, task in enumerate(tasks)]
-    if config.cores % 2 == 0:
-        dealt = [replace(task, core=at % config.cores) for at, task in enumerate(tasks)]
+    dealt = [replace(task, core=-at % config.cores) for at, task in enumerate(tasks)]
     return list(in_turn(dealt, config.cores))
 
 
@@ -51,6 +51,32 @@ TEAM_CROWDED = {
         for x in on(core, own(c))
     ],
 }
+
+
+def closed(instructions):
+    """One core's stream, whose only mark comes when all of it has retired."""
+    tasks = [x for x in instructions if not isinstance(x, Wait)]
+    counts = Counter(task.queue for task in tasks if task.queue is not Stage.STORE)
+    return [
+        *(replace(x, mark=False) if getattr(x, "mark", False) else x for x in instructions),
+        *(Wait(queue=Stage.STORE, other=other, count=count) for other, count in counts.items()),
+        STORE,
+    ]
+
+
+def restless(length, stride, runs):
+    """A neighbour that keeps every stage's port busy."""
+    buffers = Buffer.INPUT, Buffer.WEIGHT, Buffer.OUTPUT
+    return [
+        move(x, length, runs, stride, start=start)
+        for x, start in zip(buffers, (3, 0, 0), strict=True)
+    ]
+
+
+def among(config, core, instructions, neighbour):
+    """One job that stands for several: the other cores each run ``neighbour``."""
+    others = (on(other, neighbour) for other in range(config.cores) if other != core)
+    return [*chain(*others), *on(core, instructions)]
 
 
 def random_task(config, rng):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemmate
-from configs import MODEL_CONFIGS, RTL_CONFIGS, TINY
+from configs import MODEL_CONFIGS, RTL_CONFIGS, THREE_CORES, TINY
 from gemmate.api.backends import open_backend
 from gemmate.compiler.cycles.bound import worst_case_cycles
 from gemmate.compiler.cycles.model import predict
@@ -22,6 +22,7 @@ from gemmate_hw.spec.memory import MEMORIES, Memory
 from gemmate_hw.spec.traffic import Traffic
 from random_graphs import configs
 from stream_random import random_stream
+from stream_teams import TEAM_EXACT, among, closed, random_team, restless
 from stream_timing import CROWDED, EXACT, STORE, move, raw
 
 FLAT_OUT = Traffic(period_cycles=0)
@@ -137,6 +138,44 @@ def test_no_run_in_rtl_passes_the_bound(key):
                 assert contend(program, traffic, memory=memory).execution.cycles <= bound
 
 
+@pytest.mark.parametrize("name", TEAM_EXACT)
+def test_simple_streams_of_several_cores_are_predicted_to_the_cycle(name):
+    program = raw(THREE_CORES, TEAM_EXACT[name](THREE_CORES))
+    flat_out, _, blocks, _ = traffics(np.random.default_rng(0))
+    for traffic, qos in ((flat_out, 0), (flat_out, 3), (blocks, 0)):
+        ran = contend(program, traffic, qos)
+        assert predict(program, beside=traffic, qos=qos).cycles == ran.execution.cycles
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_run_of_several_cores_in_rtl_passes_the_bound(seed):
+    program = raw(THREE_CORES, random_team(THREE_CORES, np.random.default_rng(seed), 25))
+    for memory in ("ultra96", "ideal"):
+        bound = gemmate.worst_case_cycles(program, memory=memory)
+        assert contend(program, FLAT_OUT, memory=memory).execution.cycles <= bound
+
+
+@pytest.mark.parametrize("core", [0, 1])
+def test_the_bound_allows_for_the_cores_that_a_program_leaves_free(core):
+    """Core 0 shares its port. Either passes the bound of a config with no other cores."""
+    stream = closed([move(Buffer.INPUT, 16, 150, 64)])
+    ran = contend(
+        raw(THREE_CORES, among(THREE_CORES, core, stream, restless(512, 512, 50))), FLAT_OUT
+    )
+    alone = worst_case_cycles(raw(replace(TINY, memory_ports=1), stream))
+    assert alone < ran.execution.mark_cycles[-1] <= worst_case_cycles(raw(THREE_CORES, stream))
+
+
+def test_the_bound_of_one_core_holds_on_the_core_with_the_fewest_ports():
+    """On core 1, weights stand in line with single bytes of input."""
+    config = replace(TINY, cores=2, memory="ideal")
+    stream = closed([move(Buffer.INPUT, 1, 10_000), move(Buffer.WEIGHT, 1024, 90)])
+    second = predict(raw(config, among(config, 1, stream, []))).cycles
+    assert (
+        1.5 * predict(raw(config, stream)).cycles < second <= worst_case_cycles(raw(config, stream))
+    )
+
+
 memories = st.builds(
     Memory,
     bytes_per_cycle=st.sampled_from([0.7, 3.3, 9.6, 31, 64, 200]),
@@ -156,6 +195,16 @@ ports = st.fixed_dictionaries(
 def test_no_prediction_passes_the_bound_on_any_hardware(config, ports, memory, seed, name):
     config, rng = replace(config, memory=memory, **ports), np.random.default_rng(seed)
     program = raw(config, CROWDED[name](config)) if name else random_stream(config, rng, 20)[0]
+    bound = worst_case_cycles(program)
+    for traffic in traffics(rng):
+        assert predict(program, beside=traffic, qos=seed % 2).cycles <= bound
+
+
+@settings(max_examples=25)
+@given(configs(), ports, st.integers(2, 4), memories, st.integers(0, 1000))
+def test_no_prediction_of_several_cores_passes_the_bound(config, ports, cores, memory, seed):
+    config, rng = replace(config, memory=memory, cores=cores, **ports), np.random.default_rng(seed)
+    program = raw(config, random_team(config, rng, 20))
     bound = worst_case_cycles(program)
     for traffic in traffics(rng):
         assert predict(program, beside=traffic, qos=seed % 2).cycles <= bound

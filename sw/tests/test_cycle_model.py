@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from configs import DEEP, RTL_CONFIGS, TINY
+from configs import DEEP, RTL_CONFIGS, THREE_CORES, TINY
 from gemmate import Config, open_device
 from gemmate.compiler.cycles import bursts
 from gemmate.compiler.cycles.model import predict
@@ -18,6 +18,7 @@ from gemmate_hw.spec.isa import Wait
 from gemmate_hw.spec.memory import Memory
 from random_graphs import GraphMaker
 from stream_random import random_stream
+from stream_teams import TEAM_CROWDED, TEAM_EXACT, on, on_each
 from stream_timing import COPY, CROWDED, EXACT, FILL, STORE, WEIGHTS, gemm, move, raw
 
 ULTRA96 = Config.load("ultra96")
@@ -67,6 +68,32 @@ def test_random_streams(key):
     )
     for memory in ("pynq-z2", odd):
         assert_predicted(program, memory, 0.005)
+
+
+@pytest.mark.parametrize("name", TEAM_EXACT)
+def test_simple_streams_of_several_cores_are_predicted_to_the_cycle(name):
+    program = raw(THREE_CORES, TEAM_EXACT[name](THREE_CORES))
+    for memory in ("ultra96", "ideal"):
+        assert_predicted(program, memory, 0)
+
+
+@pytest.mark.parametrize("name", TEAM_CROWDED)
+def test_cores_that_compete(name):
+    program = raw(THREE_CORES, TEAM_CROWDED[name](THREE_CORES))
+    for memory in ("ultra96", "zcu104"):
+        assert_predicted(program, memory, 0.02 if name.startswith("sums") else 0.01)
+
+
+@pytest.mark.parametrize(("mode", "batch"), [("together", 1), ("apart", 3)])
+def test_a_network_on_several_cores(mode, batch):
+    maker = GraphMaker()
+    x = maker.conv(maker.input((batch, 12, 12, 3)), 8, (3, 3), pads=(1, 1, 1, 1))
+    y = maker.conv(x, 16, (3, 3), strides=(2, 2), pads=(1, 1, 1, 1))
+    graph = maker.graph(maker.add(y, maker.conv(x, 16, strides=(2, 2))))
+    program = compile_graph(graph, THREE_CORES, mode=mode)
+    assert program.cores == 3
+    for memory in MEMORIES:
+        assert_predicted(program, memory, 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +164,25 @@ HUGE = {
 def test_the_middle_of_a_huge_transfer_is_skipped(name, lines_stepped):
     assert_predicted(raw(TINY, HUGE[name]), "ultra96", 0.002)
     assert 0 < len(lines_stepped) < NARROW.counts[-1] / 2
+
+
+TEAM_HUGE = {
+    "side by side": on_each(THREE_CORES, [move(Buffer.INPUT, 8, 12_000, 64)])
+    + on(2, [move(Buffer.OUTPUT, 8, 12_000, 64, mark=True)]),
+    "joined late on the port": [
+        move(Buffer.OUTPUT, 8, 24_000, 64),
+        *on(1, [move(Buffer.INPUT, 8, 24_000, 64)]),
+        *on(
+            2, [gemm(TINY, 800, 200), Wait(queue=Stage.STORE, other=Stage.COMPUTE, count=1), STORE]
+        ),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", TEAM_HUGE)
+def test_the_huge_transfers_of_several_cores_are_skipped_together(name, lines_stepped):
+    assert_predicted(raw(THREE_CORES, TEAM_HUGE[name]), "ultra96", 0.002)
+    assert 0 < len(lines_stepped) < 24_000
 
 
 def test_bursts_of_another_size_are_not_skipped_at_the_same_pace():

@@ -22,6 +22,9 @@ def predict(
 
 
 def worst_case_cycles(program: Program, *, memory: str | Mapping[str, float] | None = None) -> int:
-    """The most cycles that one run can take on that memory, whatever the host writes to it."""
+    """The most cycles that one run can take on that memory, whatever the host writes to it.
+
+    It also allows for other jobs on the cores that the program leaves free.
+    """
     check_program(program)
     return bound.worst_case_cycles(program, with_memory(program.config, memory))

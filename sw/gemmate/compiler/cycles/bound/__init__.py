@@ -8,7 +8,7 @@ event never makes another later, and each transfer takes the longest that any tu
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from gemmate.program.program import Image, Program, image_of
 from gemmate_hw.spec.config import Config
@@ -22,33 +22,46 @@ from ..stream import Streams
 from .cores import Core, Work
 from .crowd import strangers
 
-_RESTLESS: tuple[Container[Stage], ...] = (tuple(Stage), (Stage.LOAD, Stage.WEIGHTS), ())
+_RESTLESS: tuple[Container[Stage], ...] = (tuple(Stage), (Stage.FETCH, Stage.WEIGHTS), ())
 """A core can take a stage of the job's other cores never to rest, which costs nothing while it
 computes. Or it can pay once for all that the stage moves. Each choice gives a bound."""
 
 
 def worst_case_cycles(program: Program, config: Config | None = None) -> int:
     """On a device of ``config`` and its memory, if all its ports have the same AxQOS."""
-    job = _Job(image_of(program), config or program.config)
-    return min(map(job.cycles, _RESTLESS if len(job.works) > 1 else _RESTLESS[:1]))
+    image, geometry = image_of(program), Geometry(config or program.config)
+    job = _Job(image, geometry)
+    if image.cores > 1:
+        return min(job.cycles(range(image.cores), restless) for restless in _RESTLESS)
+    # It can be queued at any core, and their ports can differ.
+    unlike = {
+        (len(ports), len(geometry.port_cores[ports[0]])): core
+        for core, ports in enumerate(geometry.core_ports)
+    }
+    return max(job.cycles([core], ()) for core in unlike.values())
 
 
 class _Job:
-    def __init__(self, image: Image, config: Config) -> None:
-        self._image, self._config, self._geometry = image, config, Geometry(config)
-        cutter = Cutter(self._geometry, image.addresses().regions)
-        self.works = [Work(image, self._geometry, cutter, core) for core in range(image.cores)]
-        reads = {x for w in self.works for s in (Stage.LOAD, Stage.WEIGHTS) for x in w.kinds[s]}
-        self._strangers = strangers(self._geometry, range(image.cores, config.cores), reads)
+    def __init__(self, image: Image, geometry: Geometry) -> None:
+        self._image, self._geometry = image, geometry
+        cutter = Cutter(geometry, image.addresses().regions)
+        self._works = [Work(image, geometry, cutter, stream) for stream in range(image.cores)]
         self._together = any(isinstance(x, Wait) and x.peer for x in image.instructions)
 
-    def cycles(self, restless: Container[Stage]) -> int:
-        users = dict(self._strangers)
-        for work in self.works:
-            users |= {(work.core, s): x for s, x in work.kinds.items() if x and s in restless}
-        events, memory = Events(), resolve_memory(self._config.memory)
-        streams = Streams(events, self._image, self._config)
-        cores = [Core(events, streams, work, memory, users) for work in self.works]
+    def cycles(self, taken: Sequence[int], restless: Container[Stage]) -> int:
+        """``taken`` has the core of each stream."""
+        config, works = self._geometry.config, dict(zip(taken, self._works, strict=True))
+        loads = (work.kinds[x] for work in self._works for x in (Stage.LOAD, Stage.WEIGHTS))
+        free = (core for core in range(config.cores) if core not in works)
+        users = strangers(self._geometry, free, loads)
+        for core, work in works.items():
+            users |= {(core, at): x for at, x in work.kinds.items() if x and at in restless}
+        events, memory = Events(), resolve_memory(config.memory)
+        streams = Streams(events, self._image, config)
+        cores = [
+            Core(events, queues, core, work, memory, users)
+            for (core, work), queues in zip(works.items(), streams.queues, strict=True)
+        ]
         streams.start([core.fetch for core in cores], [core.units for core in cores])
         events.run_processes()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from gemmate.program.program import Image
 from gemmate_hw.spec.geometry import QUEUES, Buffer, Geometry, Stage
@@ -13,9 +13,8 @@ from gemmate_hw.spec.memory import Memory
 from ..bursts import Cutter
 from ..compute import Sequencer
 from ..events import Events
-from ..queues import Unit
+from ..queues import InstructionQueue, Unit
 from ..rivals import Rival
-from ..stream import Streams
 from .burden import Burdens, totals
 from .crowd import Users, full_burst, tally
 from .fetching import FetchPort
@@ -24,11 +23,12 @@ from .overlaps import Overlaps
 
 
 class Work:
-    """What a core has to do, whoever else is there."""
+    """One stream of a job, whichever core runs it and whoever else is there."""
 
-    def __init__(self, image: Image, geometry: Geometry, cutter: Cutter, core: int) -> None:
-        self.geometry, self.core = geometry, core
-        self.overlaps = Overlaps((x for x in image.instructions if x.core == core), geometry.config)
+    def __init__(self, image: Image, geometry: Geometry, cutter: Cutter, stream: int) -> None:
+        self.geometry = geometry
+        instructions = (x for x in image.instructions if x.core == stream)
+        self.overlaps = Overlaps(instructions, geometry.config)
         self.tallies = {
             stage: [tally(cutter, x) for x in self.overlaps.tasks[stage] if isinstance(x, Transfer)]
             for stage in QUEUES
@@ -46,14 +46,21 @@ class Core:
     """Its stages, and the delays that their times leave out."""
 
     def __init__(
-        self, events: Events, streams: Streams, work: Work, memory: Memory, users: Users
+        self,
+        events: Events,
+        queues: Mapping[Stage, InstructionQueue],
+        core: int,
+        work: Work,
+        memory: Memory,
+        users: Users,
     ) -> None:
-        self._work, geometry, core = work, work.geometry, work.core
+        self._work, geometry = work, work.geometry
+        self._shares_port = len(geometry.port_cores[geometry.port_of(Stage.FETCH, core)]) > 1
         burdens = {x: Burdens(geometry, memory, users, core, x) for x in work.kinds}
         self._turn_cycles = burdens[Stage.FETCH].turn_cycles
         self.units: dict[Stage, Unit] = {Stage.COMPUTE: Sequencer(events, geometry, Rival())}
         self._movers: dict[Stage, Mover] = {
-            x: Mover(events, x, streams.queues[core][x], burdens[x], work.overlaps, own, self.units)
+            x: Mover(events, x, queues[x], burdens[x], work.overlaps, own, self.units)
             for x, own in work.tallies.items()
         }
         self.units |= self._movers
@@ -65,8 +72,8 @@ class Core:
 
     def others_charge_cycles(self, restless: Container[Stage]) -> float:
         """What it can cost the job's other cores, which allow already for ``restless`` stages."""
-        geometry, cycles = self._work.geometry, 0.0
-        if shares := len(geometry.port_cores[geometry.port_of(Stage.FETCH, self._work.core)]) > 1:
+        cycles = 0.0
+        if self._shares_port:
             cycles += self._rival_writes() + sum(
                 mover.fills[-1] for stage, mover in self._movers.items() if stage is not Stage.STORE
             )
@@ -74,7 +81,7 @@ class Core:
         moved[Stage.FETCH] = self._port.lines, self._port.held_cycles
         for stage, (lines, held) in moved.items():
             if stage not in restless:
-                cycles += lines * self._turn_cycles + held * shares
+                cycles += lines * self._turn_cycles + held * self._shares_port
         return cycles
 
     def _rival_writes(self) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from gemmate_hw.spec.geometry import Geometry, Stage
@@ -16,7 +16,7 @@ Direction: TypeAlias = tuple[int, bool]
 """A port, and whether it writes. Stages with the same one share its turns at the DRAM."""
 Tally: TypeAlias = tuple[tuple[Burst, int], ...]
 """How many bursts of each kind a transfer has."""
-Users: TypeAlias = Mapping[tuple[int, Stage], set[Burst]]
+Users: TypeAlias = dict[tuple[int, Stage], set[Burst]]
 """The kinds of burst of each core's stages, for those that are taken never to rest."""
 
 
@@ -39,14 +39,15 @@ def full_burst(geometry: Geometry, each: int = 1) -> Burst:
     return beats * lines, beats * each * lines, (line,) * lines
 
 
-def strangers(geometry: Geometry, cores: Iterable[int], reads: set[Burst]) -> Users:
+def strangers(geometry: Geometry, cores: Iterable[int], loads: Iterable[set[Burst]]) -> Users:
     """The stages of cores that run other jobs.
 
     Their loads could hold a port for any time. They are taken to need two cycles a beat, as a
-    misaligned one does, or to be like these ``reads``.
+    misaligned one does, or to be like these ``loads``.
     """
     full = {full_burst(geometry, 2)}
-    kinds = {Stage.FETCH: full, Stage.STORE: full, Stage.WEIGHTS: full, Stage.LOAD: full | reads}
+    kinds = dict.fromkeys((Stage.FETCH, Stage.WEIGHTS, Stage.STORE), full)
+    kinds[Stage.LOAD] = full.union(*loads)
     return {(core, stage): own for core in cores for stage, own in kinds.items()}
 
 

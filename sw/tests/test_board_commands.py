@@ -177,7 +177,11 @@ program = gemmate.load("resnet8.gmx")
 with gemmate.open_device("pynq", program.config) as device:
     for number in range(3):
         inputs = dict(np.load(f"x{number}.npz"))
-        np.savez(f"y{number}.npz", **device.run(program, inputs, check=number == 2).outputs)
+        if number:
+            result = device.run(program, inputs, check=number == 2)
+        else:
+            result = device.submit(program, inputs).result()
+        np.savez(f"y{number}.npz", **result.outputs)
     print(sys.version_info[:2], np.__version__, device.matmul([[1, 2]], [[3], [-4]]))
 """
 

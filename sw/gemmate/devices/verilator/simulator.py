@@ -86,7 +86,8 @@ class Simulator:
         try:
             yield
         finally:
-            self.attach(np.zeros(0, np.uint8))
+            self._library.harness_attach(self._harness, None, 0, 0)
+            self._dram = None
 
     def contend(self, traffic: Traffic) -> None:
         """While a DRAM is attached, let the host write beside the next job."""

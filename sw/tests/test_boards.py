@@ -13,7 +13,7 @@ from gemmate import Config, GemmateError
 from gemmate.cli.export import command
 from gemmate.flows import boards, export
 from gemmate.flows.boards import board_of, load_board
-from gemmate.flows.fit import check_fit, least_bram36, least_dsps
+from gemmate.flows.fit import check_fit, least_bram36, least_dsps, least_urams
 from gemmate_hw.spec.geometry import Buffer, Geometry
 from gemmate_hw.spec.job import fingerprint
 from gemmate_hw.spec.presets import boards_folder, preset_files
@@ -33,12 +33,14 @@ QUEUES_BRAM36 = 4.5
 def test_the_counts_are_those_that_yosys_gave():
     text = (Path(__file__).parents[2] / "docs" / "benchmarks.md").read_text()
     table = text.partition("\n## Resources")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `(\S+)` (?:\| \S+ ){3}\| (\d+) \| ([\d.]+) \|", table, re.M)
+    rows = re.findall(r"^\| `(\S+)`(?:[^|]*\|){4} (\S+) \| (\S+) \| (\d+) \|", table, re.M)
     assert len(rows) >= 5
-    for preset, dsps, bram36 in rows:
+    for preset, dsps, bram36, urams in rows:
         geometry = Geometry(Config.load(preset))
-        assert least_dsps(geometry) == int(dsps)
-        assert sum(least_bram36(geometry).values()) == float(bram36) - QUEUES_BRAM36
+        assert least_dsps(geometry) == int(dsps.replace(",", ""))
+        queues = geometry.config.cores * QUEUES_BRAM36
+        assert sum(least_bram36(geometry).values()) == float(bram36) - queues
+        assert least_urams(geometry) == int(urams)
 
 
 @pytest.mark.parametrize("preset", [name for name in preset_files() if board_of(name)])

@@ -65,7 +65,7 @@ mutate: setup ## Count the single faults that the tests catch; it resumes (SEED=
 formal: setup ## Run every proof, the slow ones too
 	$(BIN)/python -m tb.formal
 
-budgets: setup ## Check each preset's area, and the clock on an ECP5; takes about half an hour
+budgets: setup ## Check each preset's area, and the clock on an ECP5; takes about an hour
 	@$(BIN)/gemmate setup --synth
 	$(BIN)/python -m pytest sw/tests -m budget
 

@@ -70,7 +70,7 @@ def place_and_route(config: Config, *, seed: int) -> Routing:
 
     An ECP5's 18x18 multiplier has no room for two MACs, so the array is built with one to each.
     """
-    config, geometry = replace(config, macs_per_dsp=1), Geometry(config)
+    config, geometry = replace(config, macs_per_dsp=1, uram_blocks=0), Geometry(config)
     buffer_bytes = sum(n for buffer, n in geometry.size_bytes.items() if buffer is not Buffer.SCALE)
     least = {
         "MULT18X18D": geometry.peak_macs,

@@ -39,6 +39,9 @@ def designs() -> dict[str, Config]:
         acc_kib=16,
         output_kib=32,
         residual_kib=16,
+        scale_channels=4096,
+        cores=1,
+        uram_blocks=0,
     )
     large = replace(
         small,

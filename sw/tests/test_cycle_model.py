@@ -84,6 +84,12 @@ def test_cores_that_compete(name):
         assert_predicted(program, memory, 0.02 if name.startswith("sums") else 0.01)
 
 
+@pytest.mark.parametrize(("memory", "length"), [("ideal", 32), ("zcu104", 8)])
+def test_a_store_that_restarts_late_loses_its_turn_at_a_shared_port(memory, length):
+    narrow, wide = move(Buffer.OUTPUT, length, 60, 128, mark=True), move(Buffer.OUTPUT, 512, 30)
+    assert_predicted(raw(THREE_CORES, [narrow, *on(2, [wide])]), memory, 0)
+
+
 @pytest.mark.parametrize(("mode", "batch"), [("together", 1), ("apart", 3)])
 def test_a_network_on_several_cores(mode, batch):
     maker = GraphMaker()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gemmate_hw.spec.memory import PORT_BURSTS, Memory
-from gemmate_hw.spec.timing import ARBITER_CYCLES, CUTTER_CYCLES
+from gemmate_hw.spec.timing import ARBITER_CYCLES, CUTTER_CYCLES, STORE_CYCLES
 
 from .bursts import Line
 from .events import NEVER, Events, delay_all
@@ -143,6 +143,19 @@ class SharedStore(Store):
     def _resume(self) -> None:
         super()._resume()
         self._arbiter.arbitrate()
+
+    def _reserve(self, items: int) -> int | None:
+        """A stage that has stood still runs dry as it restarts, which can cost it a turn."""
+        if self._room + sum(freed for _, freed in self._left) < items:
+            return None
+        beats, pieces, _ = self.bursts[self.position]
+        queued, refilled = STORE_CYCLES + STORE_CYCLES * beats // pieces, 0
+        if (unmade := items - self._room - queued) > 0:
+            moved, freed = self._left[0]
+            resumed = moved - freed + 2
+            if resumed >= self._gathered + (self._room + queued) * pieces // beats:
+                refilled = resumed + queued + 1 + unmade * pieces // beats
+        return max(super()._reserve(items) or 0, refilled)
 
     def _start(self, burst: Whole) -> None:
         if burst[1]:

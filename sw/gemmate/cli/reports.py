@@ -74,6 +74,7 @@ def print_program_report(report: Mapping[str, Any]) -> None:
     )
     click.echo(
         f"At most {report['worst_case_cycles']:,} cycles there, whatever the host writes to it"
+        + " and the other cores run" * (report["cores"] < report["config"]["cores"])
         + ("; planned for a host that does" if report["robust"] else "")
     )
     if tilings := report["tilings"]:

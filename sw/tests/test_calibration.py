@@ -164,7 +164,54 @@ def test_the_scales_are_those_of_quantize_static(tmp_path):
         {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
         for model in (quantize(onnx.load(path), samples), onnx.load(tmp_path / "theirs.onnx"))
     )
+    for name in ("w_quantized", "other_quantized"):
+        assert np.abs(ours.pop(name).astype(int) - theirs.pop(name)).max() == 1
     np.testing.assert_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "weights_shape", "axis"),
+    [
+        ("Conv(x, w)", [1, 40, 3, 3], (7, 40, 3, 3), 0),
+        ("Conv<group = 7>(x, w)", [1, 7, 5], (7, 1, 5), 0),
+        ("Conv(x, w)", [1, 1, 4, 4], (7, 1, 4, 4), 0),
+        ("Gemm<transB = 1>(x, w)", [1, 300], (7, 300), 0),
+        ("Gemm(x, w)", [1, 300], (300, 7), 1),
+        ("MatMul(x, w)", [1, 2, 50_000], (50_000, 7), 1),
+    ],
+)
+def test_rounding_errors_cancel(tmp_path, node, shape, weights_shape, axis):
+    weights = np.random.default_rng(0).normal(0, 1, weights_shape).astype(np.float32)
+    rows = np.moveaxis(weights, axis, 0)
+    rows[0], rows[1], rows[2] = 0, 0.3, rows[2].clip(0)  # Dead, all ties, and pruned.
+    rows[1].flat[0] = 127
+    path = saved(tmp_path, f"y = {node}", f"float{shape} x", w=weights)
+    model = quantize(onnx.load(path), [sample(formats.declared_inputs(path))])
+    found = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
+    kernels = (*rows.shape[:2], -1)
+    steps = np.moveaxis(found["w_quantized"], axis, 0).reshape(kernels)
+    errors = steps - rows.reshape(kernels) / found["w_scale"][:, None, None].astype(float)
+    assert not steps[rows.reshape(kernels) == 0].any()
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum(2)).max() < 1
+    assert np.abs(errors.sum((1, 2))).max() < 0.55  # A half, and the scale's own rounding.
+
+
+def test_balanced_rounding_beats_the_nearest_on_smooth_images(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 1, (16, 32, 3, 3)).astype(np.float32)
+    weights[:, 0, 0, 0] = 30  # So that the weights' steps are the coarsest.
+    path = saved(tmp_path, "y = Conv(x, w)", "float[1, 32, 6, 6] x", w=weights)
+    x = rng.uniform(0, 1, (1, 32, 1, 1)) + rng.uniform(0, 0.1, (1, 32, 6, 6))
+    inputs = {"x": x.astype(np.float32)}
+
+    def error():
+        graph = formats.read(path, calibration=[inputs]).graph
+        return np.std(reference.run(graph, inputs)["y"] - run_onnxruntime(path, inputs)["y"])
+
+    balanced = error()
+    monkeypatch.setattr("gemmate.frontends.onnx.calibration.round_weights", lambda *_: None)
+    assert balanced < error() / 2
 
 
 def test_every_sample_counts_and_none_is_kept(tmp_path):

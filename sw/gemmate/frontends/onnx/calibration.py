@@ -23,6 +23,7 @@ from .files import dtype_of, portable
 from .inputs import fix_sizes, free_inputs
 from .preparation import prepared
 from .registry import OPERATORS
+from .rounding import round_weights
 from .runtime import blaming_runtime, native, open_session
 from .wiring import can_host, layer_after, layers_after, put_in_order
 
@@ -54,6 +55,7 @@ def quantize(
     with scratch_folder() as temporary, _quiet():
         path = temporary / "float.onnx"
         model = prepared(model, path)
+        _restore_names(model.graph)
         measured = _measured(path, chain([first], feeds))
         ranges = {
             name: (data.range_value[0].item(), data.range_value[1].item())
@@ -62,6 +64,14 @@ def quantize(
         if bad := sorted(name for name, ends in ranges.items() if not np.isfinite(ends).all()):
             raise GemmateError(f"the calibration data makes {bad[0]!r} infinite or NaN")
         return _quantized(model, measured, ranges)
+
+
+def _restore_names(graph: onnx.GraphProto) -> None:
+    """The Gemm that the runtime makes of a MatMul and an Add gets the MatMul's name."""
+    taken = {node.name for node in graph.node}
+    for node in graph.node:
+        if (name := node.name.removesuffix("/MatMulAddFusion")) and name not in taken:
+            node.name = name
 
 
 def _checked(
@@ -102,6 +112,7 @@ def _quantized(model: onnx.ModelProto, measured: Any, ranges: Ranges) -> onnx.Mo
     with blaming_runtime("quantise the model"), np.errstate(all="ignore"):
         from onnxruntime.quantization import QDQQuantizer, QuantType
 
+        round_weights(model.graph, nodes)
         one_scale = [{"quant_type": QuantType.QInt8}]
         quantizer = QDQQuantizer(
             model,

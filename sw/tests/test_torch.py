@@ -4,6 +4,8 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -80,7 +82,9 @@ def test_a_block_takes_any_batch_inside_a_float_model(torch, nets):
         assert_close(found, expected)
         assert torch.equal(found, torch.cat([block(row[None]) for row in inner]))
         assert block(inner[:0]).shape == (0, *found.shape[1:])
-        assert torch.equal(copy.deepcopy(model)(x), model(x))
+        with block.register_forward_hook(lambda _, __, y: -y):
+            assert torch.equal(copy.deepcopy(model)[4](inner), -found)
+        assert not block.state_dict()
 
         for wrong, message in (
             (inner[:, :3], r"'x' has shape \[5, 3, 4, 4\]; expected \[2, 4, 4, 4\]"),
@@ -93,8 +97,12 @@ def test_a_block_takes_any_batch_inside_a_float_model(torch, nets):
         ):
             with pytest.raises(GemmateError, match=message):
                 block(wrong)
-        with torch.enable_grad(), pytest.raises(GemmateError, match="'x' needs gradients"):
+        with torch.enable_grad(), pytest.raises(GemmateError, match="Residual: input 'x' needs"):
             model(x)
+        for trace in (torch.jit.trace, torch.export.export):
+            with warnings.catch_warnings(), pytest.raises(GemmateError, match="from a tracer"):
+                warnings.simplefilter("ignore", DeprecationWarning)
+                trace(block, (inner,))
         with pytest.raises(GemmateError, match="Residual is in training mode"):
             model.train()(x)
         with pytest.raises(GemmateError, match="cannot be pickled"):
@@ -103,6 +111,40 @@ def test_a_block_takes_any_batch_inside_a_float_model(torch, nets):
             compiled(model.eval(), [x])
         block.close()
         assert device.matmul([[2]], [[3]]) == 6
+
+
+def test_sequences_calibrate_on_a_list_that_a_hook_still_fills(torch):
+    torch.manual_seed(0)
+    nn, seen, x = torch.nn, [], torch.linspace(-1, 1, 120).sin().reshape(3, 4, 10)
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.AdaptiveAvgPool1d(3), nn.Linear(3, 5)).eval()
+    model.register_forward_pre_hook(lambda _, args: seen.append(args))
+    expected = model(x)
+    with compiled(model, seen) as fast:
+        assert_close(fast(x), expected)
+        assert {layer.name for layer in fast.result.layers} == {"0", "1", "2"}
+
+
+def test_a_batch_is_queued_on_cores_that_work_apart(torch, nets, monkeypatch):
+    config, x = replace(gemmate.Config.load("tiny"), cores=2), torch.randn(5, 4, 16, 16)
+    module, results, jobs = nets.conv().eval(), {}, []
+    with gemmate.open_device("golden", config) as device:
+        submit = device.submit
+
+        def held(*arguments):
+            """No job ends for its caller until all five are queued."""
+            jobs.append(job := submit(*arguments))
+            result = job.result
+            job.result = lambda: result() if len(jobs) % 5 == 0 else pytest.fail("it waited")
+            return job
+
+        monkeypatch.setattr(device, "submit", held)
+        for mode in ("together", "apart"):
+            options = {"calibration": x, "device": device, "mode": mode}
+            fast = gemmate.torch.compile(module, x[:1], config, **options)
+            assert_close(y := fast(x), module(x))
+            results[fast.program.cores] = y
+    assert (list(results), len(jobs)) == ([2, 1], 10)
+    assert torch.equal(*results.values())
 
 
 def test_arguments_and_results_keep_their_structure(torch, nets):

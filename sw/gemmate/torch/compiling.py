@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -16,7 +15,7 @@ from gemmate.api.arguments import PathLike, as_config
 from gemmate.api.backends import check_device_name, check_hardware
 from gemmate.api.device import Device
 from gemmate.frontends.torch.export import export
-from gemmate.frontends.torch.tensors import Tensors, bind_sample, tensors_of
+from gemmate.frontends.torch.tensors import Tensors, about, bind_sample, tensors_of
 from gemmate.graph.ports import Port
 from gemmate.graph.rules import check_size
 from gemmate.tools.disk import scratch_folder
@@ -52,9 +51,9 @@ def compile_module(
     else:
         check_device_name(device)
     name, forward = type(module).__name__, inspect.signature(module.forward)
-    with _about(f"module {name}"), scratch_folder() as folder:
+    with about(f"module {name}"), scratch_folder() as folder:
         _check_module(module)
-        with _about("example_inputs"):
+        with about("example_inputs"):
             example = bind_sample(forward, example_inputs)
             batches = Batches(_ports(tensors_of(example)), None)
         samples = _samples(calibration, forward, batches)
@@ -65,7 +64,7 @@ def compile_module(
 
         def feeds() -> Iterator[Mapping[str, Any]]:
             for number, sample in chain([first], samples):
-                with _about(f"calibration sample {number}"):
+                with about(f"calibration sample {number}"):
                     size = batches.other_size(sample)
                 yield from batches.cut(sample, size)
 
@@ -116,17 +115,11 @@ def _samples(
             f"calibration is {given}; quantising needs an iterable of real inputs, "
             "each like example_inputs"
         )
+    if isinstance(calibration, list):  # A hook that filled it goes on while the module is traced.
+        calibration = calibration.copy()
     for number, sample in enumerate([calibration] if torch.is_tensor(calibration) else calibration):
-        with _about(f"calibration sample {number}"), torch.no_grad():
+        with about(f"calibration sample {number}"), torch.no_grad():
             tensors = tensors_of(bind_sample(forward, sample))
             batches.other_size(tensors)
         if all(x.numel() for x in tensors.values()):
             yield number, tensors
-
-
-@contextmanager
-def _about(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except GemmateError as error:
-        raise GemmateError(f"{subject}: {error}") from error.__cause__

@@ -9,15 +9,19 @@ import torch
 
 
 def _as_products(x: torch.Tensor, sizes: Sequence[int]) -> Any:
-    """A matrix product along the rows, and another along the columns."""
-    if not any(before % after for before, after in zip(x.shape[-2:], sizes, strict=True)):
+    """A matrix product along each pooled axis."""
+    axes = len(sizes)
+    if not any(before % after for before, after in zip(x.shape[-axes:], sizes, strict=True)):
         return NotImplemented
     for after in reversed(sizes):
         before = x.shape[-1]
         i, o = torch.arange(before)[:, None], torch.arange(after)
         overlaps = (((i + 1) * after > o * before) & (i * after < (o + 1) * before)).float()
-        x = (x @ (overlaps / overlaps.sum(0))).transpose(-1, -2)
+        x = (x @ (overlaps / overlaps.sum(0))).movedim(-1, -axes)
     return x
 
 
-DECOMPOSITIONS = {torch.ops.aten.adaptive_avg_pool2d.default: _as_products}
+DECOMPOSITIONS = {
+    torch.ops.aten.adaptive_avg_pool1d.default: _as_products,
+    torch.ops.aten.adaptive_avg_pool2d.default: _as_products,
+}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from inspect import BoundArguments, Signature
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
 from gemmate.graph.host_ops import TYPES
@@ -52,6 +54,8 @@ def tensors_of(call: BoundArguments) -> Tensors:
         what = f"input {name!r}"
         if not isinstance(x, torch.Tensor):
             raise GemmateError(f"{what} is a {type(x).__name__}; it must be a tensor")
+        if torch.jit.is_tracing() or is_fake(x):
+            raise GemmateError(f"{what} comes from a tracer; the accelerator needs real values")
         if x.device.type != "cpu":
             raise GemmateError(f"{what} is on the device {str(x.device)!r}; it must be on the CPU")
         if x.layout != torch.strided or x.is_nested:
@@ -60,7 +64,15 @@ def tensors_of(call: BoundArguments) -> Tensors:
             raise GemmateError(f"{what} has type {dtype}, which is not supported; use float32")
         if x.requires_grad and torch.is_grad_enabled():
             raise GemmateError(
-                f"input {name!r} needs gradients, which the accelerator does not compute; "
+                f"{what} needs gradients, which the accelerator does not compute; "
                 "detach it, or work under `torch.no_grad()`"
             )
     return tensors
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except GemmateError as error:
+        raise GemmateError(f"{subject}: {error}") from error.__cause__

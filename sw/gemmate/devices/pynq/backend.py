@@ -21,6 +21,7 @@ from gemmate.devices.backend import (
     Qos,
     qos_levels,
 )
+from gemmate.devices.bank_engine import BankEngine
 from gemmate.devices.banks import Banks
 from gemmate.devices.bitstream import Bitstream
 from gemmate.devices.check.report import explain
@@ -29,17 +30,17 @@ from gemmate.devices.engine import Engine
 from gemmate.devices.golden import GoldenCore
 from gemmate.devices.job import Job, execution_of
 from gemmate.devices.layout import Layout
+from gemmate.devices.memory.ledger import Ledger
+from gemmate.devices.memory.pool import free
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.errors import GemmateError
 from gemmate_hw.spec.job import DESCRIPTOR_BYTES, relocate_descriptor
 from gemmate_hw.spec.traffic import Traffic
 
-from .engine import BankEngine
 from .fabric import Fabric
 from .library import import_pynq
-from .memory import BoardMemory
-from .pool import Pool, flush, free, invalidate
+from .pool import PynqPool
 from .traffic import HostWriter
 
 _ABANDONED: list[Any] = []
@@ -57,7 +58,8 @@ class PynqBackend(Backend):
         self.config, self.identity = described.config, bitstream.digest
         self.board, self.power_rails = described.board, described.power_rails
         self._qos = qos_levels(0 if qos is None else qos, self.config.memory_ports)
-        self._memory = BoardMemory(Pool(pynq, self.config.address_bits))
+        self._pool = PynqPool(pynq, self.config.address_bits)
+        self._memory = Ledger(self._pool)
         self._fabric = Fabric(pynq, bitstream)
         try:
             self._banks = Banks(self._fabric, self.config)
@@ -152,9 +154,9 @@ class PynqBackend(Backend):
         buffer[: len(dram)] = dram
         moved = relocate_descriptor(head, address - base)
         buffer[:DESCRIPTOR_BYTES] = np.frombuffer(moved, np.uint8)
-        flush(buffer)
+        self._pool.flush(buffer)
         report = job.run(self._banks.drivers[0], address, progress)
-        invalidate(buffer)
+        self._pool.invalidate(buffer)
         dram[:] = buffer[: len(dram)]
         if dram[:DESCRIPTOR_BYTES].tobytes() == moved:  # Else a stray write must show.
             dram[:DESCRIPTOR_BYTES] = np.frombuffer(head, np.uint8)

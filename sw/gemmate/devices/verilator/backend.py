@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from gemmate.devices.backend import Backend, Contended, Execution, Fault, Hang, Mismatch, Progress
+from gemmate.devices.bank_engine import BankEngine
 from gemmate.devices.banks import Banks
 from gemmate.devices.check.report import explain
 from gemmate.devices.engine import Engine
 from gemmate.devices.golden import GoldenCore
 from gemmate.devices.job import Job, execution_of
 from gemmate.devices.layout import Layout
-from gemmate.devices.pynq.engine import BankEngine
-from gemmate.devices.pynq.memory import BoardMemory
+from gemmate.devices.memory.ledger import Ledger
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.config import Config
@@ -71,7 +71,7 @@ class VerilatorBackend(Backend):
 
     def engine(self) -> Engine:
         dram = Dram(self.config.address_bits)
-        memory = BoardMemory(dram, timed=False)
+        memory = Ledger(dram, timed=False)
 
         def settle() -> Banks:
             self._banks.settle()

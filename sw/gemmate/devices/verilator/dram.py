@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gemmate.devices.engine import NoRoom
-from gemmate.devices.pynq.pool import Exhausted, Pool, allocated_bytes
+from gemmate.devices.memory.pool import Exhausted, Pool, allocated_bytes
 from gemmate_hw.spec.geometry import AXI_PAGE_BYTES
 
 _GRAIN_BYTES = max(AXI_PAGE_BYTES, mmap.PAGESIZE)
@@ -21,17 +21,11 @@ class _Buffer(np.ndarray):
     device_address: int
     freebuffer: Callable[[], None]
 
-    def flush(self) -> None:
-        """There is no cache."""
-
-    invalidate = flush
-
 
 class Dram(Pool):
     """As large as the addresses and this computer allow. Only what is allocated takes memory."""
 
     def __init__(self, address_bits: int) -> None:
-        super().__init__(None, address_bits)
         size_bytes = min(1 << address_bits, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
         self._map = _reserve(size_bytes)
         self.bytes = np.frombuffer(self._map, np.uint8)
@@ -46,7 +40,7 @@ class Dram(Pool):
         )
 
     def _allocate(self, size_bytes: int) -> Any:
-        size_bytes, start = max(-(-size_bytes // _GRAIN_BYTES), 1) * _GRAIN_BYTES, 0
+        size_bytes, start = size_bytes + -size_bytes % _GRAIN_BYTES, 0
         for taken, end in list(self.spans):
             if start + size_bytes <= taken:
                 break

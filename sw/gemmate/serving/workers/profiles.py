@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from gemmate.api.backends import check_hardware
 from gemmate.compiler.cycles.bound import worst_case_cycles
 from gemmate.compiler.cycles.model import predict
-from gemmate.devices.pynq.resident import resident_bytes
+from gemmate.devices.memory.resident import resident_bytes
 from gemmate.devices.residue import reads_back, stale_buffers, wiping
 from gemmate.program.program import Program, image_of
 from gemmate.serving.control.contract import Model, Profile, Timing

@@ -1,4 +1,4 @@
-"""Which programs are in the board's memory."""
+"""Which programs are in a device's memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .pool import Exhausted, Pool, free
 from .resident import Resident
 
 
-class BoardMemory:
+class Ledger:
     """A loaded program stays until it is evicted. One that only ran stays while there is room.
 
     One thread may load and evict while another runs jobs. What that one has taken or been lent
@@ -115,7 +115,7 @@ class BoardMemory:
             return buffers
 
     def _place(self, program: Program) -> Resident:
-        resident = Resident(program, self.allocate, timed=self._timed)
+        resident = Resident(program, self._pool, self.allocate, timed=self._timed)
         try:
             resident.load()
         except BaseException:

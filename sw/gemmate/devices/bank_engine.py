@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from gemmate.devices.backend import Execution
-from gemmate.devices.banks import Banks
-from gemmate.devices.driver import Driver, JobReport, Steps
-from gemmate.devices.engine import Ended, Engine, NoRoom, Order
-from gemmate.devices.job import execution_of
 from gemmate.program.program import Program
 from gemmate_hw.spec.errors import GemmateError
 
-from .memory import BoardMemory
-from .pool import free
-from .resident import Frame, Resident
+from .backend import Execution
+from .banks import Banks
+from .driver import Driver, JobReport, Steps
+from .engine import Ended, Engine, NoRoom, Order
+from .job import execution_of
+from .memory.ledger import Ledger
+from .memory.pool import free
+from .memory.resident import Frame, Resident
 
 
 @dataclass
@@ -37,7 +37,7 @@ class BankEngine(Engine):
     def __init__(
         self,
         cores: int,
-        memory: BoardMemory,
+        memory: Ledger,
         settle: Callable[[], Banks],
         now: Callable[[], int | None] = lambda: None,
     ) -> None:

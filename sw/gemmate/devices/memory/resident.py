@@ -1,4 +1,4 @@
-"""A program that stays in the board's memory from run to run."""
+"""A program that stays in a device's memory from run to run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.geometry import AXI_PAGE_BYTES
 from gemmate_hw.spec.job import DESCRIPTOR_BYTES
 
-from .pool import allocated_bytes, flush, free, invalidate
+from .pool import Pool, allocated_bytes, free
 
 _Allocate: TypeAlias = Callable[[Sequence[int]], list[Any]]
 _FIXED, _INPUTS, _OUTPUTS = range(3)
@@ -51,9 +51,14 @@ class Frame:
     """What one job at a time can use: a descriptor with its scratch, inputs and outputs."""
 
     def __init__(
-        self, image: Image, layout: Layout, buffers: Sequence[Any], linked: Container[str] = ()
+        self,
+        image: Image,
+        layout: Layout,
+        pool: Pool,
+        buffers: Sequence[Any],
+        linked: Container[str] = (),
     ) -> None:
-        self._image, self._linked = image, linked
+        self._image, self._pool, self._linked = image, pool, linked
         self._buffers = dict(enumerate(buffers))
         self._layouts = [layout.seen_from(int(buffer.device_address)) for buffer in buffers]
         self.descriptor_address = layout.descriptor_address
@@ -72,16 +77,16 @@ class Frame:
             layout.write_program(fixed)
         else:
             layout.write_descriptor(fixed, self._image.streams)
-        flush(fixed)
+        self._pool.flush(fixed)
         outputs[:] = 0
-        flush(outputs)  # Or the cache could write those zeros over a result.
+        self._pool.flush(outputs)  # Or the cache could write those zeros over a result.
 
     def write_inputs(self, arrays: Mapping[str, Array]) -> None:
         self._layouts[_INPUTS].write_inputs(self._buffers[_INPUTS], arrays, self._linked)
-        flush(self._buffers[_INPUTS])
+        self._pool.flush(self._buffers[_INPUTS])
 
     def read_outputs(self) -> dict[str, Array]:
-        invalidate(self._buffers[_OUTPUTS])
+        self._pool.invalidate(self._buffers[_OUTPUTS])
         return self._layouts[_OUTPUTS].read_outputs(self._buffers[_OUTPUTS])
 
     def address_of(self, output: str) -> int:
@@ -99,18 +104,18 @@ class Resident:
     that the cycle model counted. A job that is not ``timed`` may take any number of cycles.
     """
 
-    def __init__(self, program: Program, allocate: _Allocate, *, timed: bool) -> None:
+    def __init__(self, program: Program, pool: Pool, allocate: _Allocate, *, timed: bool) -> None:
         flat, image = Layout(program), image_of(program)
         if image not in _STUDIED:
             _STUDIED[image] = Job.of(program, timed=True), reads_back(image)
         job, self._reads_back = _STUDIED[image]
         self.job = job if timed else replace(job, limit_cycles=None)
-        self._is_used = False
+        self._pool, self._is_used = pool, False
         sizes_bytes, places = _plan(program, flat.region_addresses[0])
         self.buffers = allocate(sizes_bytes)
         addresses = _addresses(self.buffers, places)
         self._layout = flat.moved(int(self.buffers[_FIXED].device_address), [*addresses.values()])
-        self.frame = Frame(image, self._layout, self.buffers)
+        self.frame = Frame(image, self._layout, pool, self.buffers)
 
     def load(self) -> None:
         self.frame.wipe(with_program=True)
@@ -133,7 +138,7 @@ class Resident:
             moved = layout.moved(
                 int(buffers[_FIXED].device_address), addresses, layout.code_address
             )
-            frame = Frame(image, moved, buffers, links)
+            frame = Frame(image, moved, self._pool, buffers, links)
             frame.wipe(with_program=False)
         except BaseException:
             free(buffers)

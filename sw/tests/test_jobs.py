@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -152,6 +152,19 @@ def test_jobs_wait_for_memory_and_only_one_that_cannot_fit_fails(opened, board):
     assert added(device.submit(programs[0], X)) == 1
 
 
+def test_a_job_may_take_the_room_of_outputs_that_have_only_just_ended(opened, board):
+    asm = gemmate.Assembler(THREE_CORES)
+    near, out = asm.alloc("input", 64), asm.alloc("output", 64)
+    asm.load(near, asm.input("x", 64, np.int8))
+    asm.alu(out, near, operand=1)
+    asm.store(asm.output("y", 8 * PAGE, np.int8)[:64], out)
+    board.dram = board.dram[: 26 * PAGE]  # For the program, and one job.
+    device, program = opened("pynq"), asm.build()
+    with held(device):
+        jobs = [device.submit(program, X) for _ in range(3)]
+    assert [job.result(PATIENCE_SECONDS).outputs["y"][5] for job in jobs] == [6] * 3
+
+
 @pytest.mark.parametrize("name", ["golden", "verilator", "pynq"])
 def test_a_failure_reaches_the_jobs_that_need_it_and_no_other(opened, name):
     device = opened(name)
@@ -273,12 +286,37 @@ def test_bad_input_is_refused_at_once(golden, tmp_path):
         "no output 'z'; it has .'y'.": lambda: job.output("z"),
         "got the inputs .'z'.": lambda: golden.submit(adder(), {"z": job.output("y")}),
         "has shape .64.": lambda: golden.submit(model(tmp_path)[0], {"x": job.output("y")}),
+        "it is a future; give": lambda: golden.submit(adder(), {"x": job}),
         "only `submit` takes": lambda: golden.run(adder(), {"x": job.output("y")}),
         "only jobs on `verilator`": lambda: run_together(golden, [(adder(), X)]),
     }
     for message, call in cases.items():
         with pytest.raises(GemmateError, match=message):
             call()
+
+
+def test_one_output_feeds_two_inputs_and_a_third_comes_from_the_host(opened):
+    asm = gemmate.Assembler(THREE_CORES)
+    y = asm.output("y", (3, 64), np.int8)
+    for core, name in enumerate("abc"):
+        with asm.core(core):
+            near, out = asm.alloc("input", 64), asm.alloc("output", 64)
+            asm.load(near, asm.input(name, 64, np.int8))
+            asm.alu(out, near, operand=core)
+            asm.store(y[core], out)
+    program = asm.build()
+    for name in ("golden", "verilator", "agent"):
+        device = opened(name)
+        fed = device.submit(adder(10), X).output("y", on_device=True)
+        result = device.submit(program, {"c": fed, "b": X["x"], "a": fed}).result(PATIENCE_SECONDS)
+        np.testing.assert_equal(result.outputs["y"], X["x"] + [[10], [1], [12]])
+        assert sorted(result.on_device) == ["a", "c"]
+
+
+def test_a_future_adds_one_public_name_and_an_output_has_none(golden):
+    job = golden.submit(adder(), X)
+    added_names = [set(dir(job)) - set(dir(Future())), dir(job.output("y"))]
+    assert [[x for x in names if x[0] != "_"] for names in added_names] == [["output"], []]
 
 
 def test_the_caller_may_reuse_its_array(golden):
@@ -329,6 +367,7 @@ def test_run_needs_no_thread_and_closing_waits_for_the_jobs(monkeypatch):
             patch.setattr(threading.Thread, "start", None)
             device.run(adder(), X)
         jobs = [device.submit(adder(amount), X) for amount in range(5)]
+        device.close(cancel=None)
     assert [job.result(0).outputs["y"][0] for job in jobs] == list(range(5))
     with pytest.raises(GemmateError, match="the device is closed"):
         device.submit(adder(), X)

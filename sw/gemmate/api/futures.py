@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from gemmate.devices.backend import Execution, Progress
 from gemmate.devices.engine import Link
 from gemmate.devices.job_queue import JobQueue, Ticket
 from gemmate.graph.host import Started
-from gemmate.graph.ports import check_names
+from gemmate.graph.ports import as_array, check_names
 from gemmate.program.program import Program, image_of
 from gemmate_hw.spec.arithmetic import Array
 from gemmate_hw.spec.errors import GemmateError, brief
@@ -46,14 +45,18 @@ class Job(Future[Result]):
             )
         return Output(self, name, on_device)
 
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise TypeError("it is a future; give `submit` its `output(name)`")
 
-@dataclass(frozen=True)
+
 class Output:
     """An array that a job is yet to give."""
 
-    job: Job
-    name: str
-    on_device: bool
+    def __init__(self, job: Job, name: str, on_device: bool) -> None:
+        self._job, self._name, self._on_device = job, name, on_device
+
+    def __repr__(self) -> str:
+        return f"<output {self._name!r} of {self._job!r}>"
 
     def __array__(self, *_: object, **__: object) -> Array:
         raise TypeError("only `submit` takes a job's output; `result().outputs` has the array")
@@ -66,14 +69,14 @@ def submit(
     fed = _fed(program, inputs)
     links = {}
     for name, output in fed.items():
-        source = output.job
+        source = output._job
         if source._owner is not owner:
             reason: str | None = "it comes from another device"
         else:
-            reason = obstacle(source._program, output.name, program, name)
+            reason = obstacle(source._program, output._name, program, name)
         if reason is None:
-            links[name] = Link(source._number, output.name)
-        elif output.on_device:
+            links[name] = Link(source._number, output._name)
+        elif output._on_device:
             raise GemmateError(f"input {name!r} cannot stay on the device: {reason}")
     job = Job(program, owner)
     steps = _HostSteps(job, inputs, fed, is_linked=len(links) == len(fed))
@@ -109,7 +112,7 @@ def _fed(program: Program, inputs: Any) -> dict[str, Output]:
         fixed = dict(graph.host.fixed if graph and graph.host else ()).keys() - fed.keys()
         check_names(program.inputs, {name: None for name in inputs if name not in fixed})
     for name, output in fed.items():
-        given = output.job._program.outputs[output.name]
+        given = output._job._program.outputs[output._name]
         program.inputs[name].check_input(given.shape, given.dtype)
     return fed
 
@@ -124,14 +127,16 @@ class _HostSteps:
         self, job: Job, inputs: Any, fed: Mapping[str, Output], *, is_linked: bool
     ) -> None:
         self._job, self._program = job, job._program
-        self.sources: dict[str, Future[Any]] = {name: each.job for name, each in fed.items()}
-        self._fed = {name: (each.name, each.on_device) for name, each in fed.items()}
+        self.sources: dict[str, Future[Any]] = {name: each._job for name, each in fed.items()}
+        self._fed = {name: (each._name, each._on_device) for name, each in fed.items()}
         self._interface, ports = image_of(self._program).interface, self._program.inputs
         self._linked: tuple[str, ...] = ()
         self._given = inputs
         if fed:
             self._given = {
-                name: np.array(ports[name].checked(value) if name in ports else value)
+                name: np.array(
+                    ports[name].checked(value) if name in ports else as_array(name, value)
+                )
                 for name, value in inputs.items()
                 if name not in fed
             }

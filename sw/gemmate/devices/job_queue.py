@@ -151,7 +151,7 @@ class JobQueue:
     def _close(self, cancel: bool) -> None:
         with self._changed:
             self._is_closing = True
-            self._is_aborted |= cancel
+            self._is_aborted |= bool(cancel)
             self._changed.notify_all()
             self._bell.put(None)
             self._changed.wait_for(lambda: self.is_closed)
@@ -204,6 +204,7 @@ class JobQueue:
         self._start_jobs()  # The cores need not wait for the host's last steps.
         for number, outcome in ended:
             self._resolve(number, outcome)
+        self._lacks_room &= bool(self._running)  # Their outputs can now be given up.
         if self._max_kept is not None:
             self._give_up_outputs(self._max_kept)
         return True
@@ -250,7 +251,7 @@ class JobQueue:
             )
             self._engine.start(order, places.start)
         except BaseException as error:
-            if isinstance(error, NoRoom) and self._running:
+            if isinstance(error, NoRoom) and self._has_started_any():
                 self._lacks_room = True
             elif isinstance(error, NoRoom) and self._max_kept and self._give_up_outputs(0):
                 return self._start(number, ticket, places)
@@ -261,6 +262,11 @@ class JobQueue:
         with self._changed:
             del self._waiting[number]
         return True
+
+    def _has_started_any(self) -> bool:
+        """Whether a job is running, or has ended and not yet been resolved."""
+        with self._changed:
+            return not self._pending.keys() <= self._waiting.keys()
 
     def _resolve(self, number: int, outcome: Execution | BaseException) -> None:
         ticket = self._pending[number]

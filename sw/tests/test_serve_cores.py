@@ -16,7 +16,7 @@ from gemmate.serving.agent import handler
 from gemmate.serving.control.contract import Ran, Served
 from gemmate.serving.control.controller import Controller
 from gemmate.serving.http import server
-from gemmate.serving.workers.cores import can_split
+from gemmate.serving.http.limits import Limits
 from gemmate.serving.workers.profiles import Profiler
 from job_rigs import X, adder, endless
 from serve_rigs import serving as site_of
@@ -149,10 +149,20 @@ def test_the_same_code_on_other_cores_is_studied_anew():
     profiler.close()
 
 
-def test_only_cores_that_keep_to_their_bound_are_split():
-    assert can_split(THREE_CORES, "verilator")
-    assert not can_split(THREE_CORES, "golden")
-    assert not can_split(replace(THREE_CORES, memory_ports=4), "pynq")
+@pytest.mark.parametrize(("kind", "count"), [("pynq", 3), ("golden", 1)])
+def test_cores_with_uneven_ports_are_split_if_they_run_jobs_at_once(kind, count):
+    with serving(open_backend("golden", replace(THREE_CORES, memory_ports=4))) as agent:
+        agent.station.kind = kind
+        with working(agent.url, config=None, apart=True) as desk:
+            assert len(desk.workers) == count
+
+
+def test_an_exclusive_server_keeps_its_cores_together(tmp_path):
+    settings = server.Settings(folder=tmp_path, devices=(), host="", port=0, limits=Limits())
+    assert settings.is_apart([adder()])
+    assert not replace(settings, exclusive=True).is_apart([adder()])
+    with pytest.raises(GemmateError, match="--exclusive needs --mode together"):
+        replace(settings, exclusive=True, mode="apart")
 
 
 @pytest.mark.parametrize(("cores", "apart"), [((1, 1), True), ((1, 2), False), ((), False)])

@@ -64,7 +64,7 @@ _DAY_MS = 86_400_000
     "--mode",
     type=click.Choice(MODES),
     help="Whether a device's cores work as one worker, or as one each. "
-    "Default: apart if every program in DIR takes one core.",
+    "Default: apart if every program in DIR takes one core, unless --exclusive.",
 )
 @click.option("--exclusive", is_flag=True, help="Never load a model while an inference runs.")
 @click.option(

@@ -49,8 +49,8 @@ class Agent(ThreadingTCPServer):
     def serve(self, station: Station, start: Callable[[], None]) -> None:
         """Until ``turns.stop()`` or a signal, either of which leaves the hardware idle.
 
-        The device stays on this thread: PYNQ needs the main one, and signals arrive there.
-        ``start`` opens it. That can take minutes, so clients are kept waiting meanwhile.
+        ``start`` opens the device on this thread: PYNQ needs the main one for that, and signals
+        arrive there. It can take minutes, so clients are kept waiting meanwhile.
         """
         self.station = station
         threading.Thread(target=self.serve_forever, args=[_STOP_POLL_SECONDS], daemon=True).start()

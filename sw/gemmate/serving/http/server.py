@@ -9,7 +9,7 @@ import select
 import selectors
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -55,7 +55,19 @@ class Settings:
     qos: Qos | None = None
     exclusive: bool = False
     mode: str | None = None
-    """One of ``MODES``. By default, apart if the folder has programs, and each takes one core."""
+    """One of ``MODES``, or ``None`` to let the folder decide."""
+
+    def __post_init__(self) -> None:
+        if self.exclusive and self.mode == APART:
+            raise GemmateError(
+                "--exclusive needs --mode together: apart, one core loads while another runs"
+            )
+
+    def is_apart(self, found: Iterable[object]) -> bool:
+        """By default, if the folder has programs, and each takes one core."""
+        if self.mode or self.exclusive:
+            return self.mode == APART
+        return {x.cores for x in found if isinstance(x, Program)} == {1}
 
     def listen(self) -> socket.socket:
         risk = "run and unload models"
@@ -135,7 +147,6 @@ class Server:
     async def _start(self, announce: Callable[[int, str], None]) -> None:
         settings, folder, loop = self._settings, self._folder, asyncio.get_running_loop()
         found = await folder.read(await folder.names())
-        cores = {x.cores for x in found.values() if isinstance(x, Program)}
         self._workers = await open_workers(
             settings.devices,
             settings.config or usual_config(found) or Config.load(DEFAULT_PRESET),
@@ -143,7 +154,7 @@ class Server:
             capacity_bytes=settings.capacity_bytes,
             bitstream=settings.bitstream,
             qos=settings.qos,
-            apart=settings.mode == APART if settings.mode else cores == {1},
+            apart=settings.is_apart(found.values()),
         )
         controller = Controller(
             loop, self._workers, exclusive=settings.exclusive, max_queue=settings.limits.queue

@@ -8,22 +8,11 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from gemmate.serving.control.contract import Failure, Model, Profile, Ran, Tensors
-from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
 from .device import DeviceWorker
 
 _Done = Callable[[Failure | None], None]
-
-
-def can_split(config: Config, kind: str) -> bool:
-    """Whether a job's bound holds on any core, beside jobs on the others.
-
-    The golden device runs one job after another. A bound is the first core's, so that core must
-    have no more ports than another.
-    """
-    is_even = config.memory_ports <= config.cores or config.memory_ports % config.cores == 0
-    return config.cores > 1 and kind != "golden" and is_even
 
 
 def core_workers(device: DeviceWorker, loop: asyncio.AbstractEventLoop) -> list[CoreWorker]:

@@ -20,7 +20,7 @@ from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError, brief
 
 from .child import Child
-from .cores import can_split, core_workers
+from .cores import core_workers
 from .device import DeviceWorker, Link
 from .emulated import EmulatedWorker, Pace, load_bytes_per_s
 from .profiles import Profiler
@@ -56,7 +56,7 @@ async def open_workers(
 
     ``config`` is the simulations'; a board and an agent have their own. An agent that is down gives
     a worker that is lost. It is taken to be like the first agent that is up, or else ``config``.
-    With ``apart``, a device whose cores can serve side by side gives a worker for each.
+    With ``apart``, a device gives a worker for each core, unless it runs one job after another.
     """
     _check(devices, config, capacity_bytes, bitstream, qos)
     limit_bytes = max(capacity_bytes or 0, wire.DEFAULT_LIMIT_BYTES)
@@ -95,7 +95,7 @@ async def open_workers(
             loop=loop,
             trouble="" if backend else str(each),
         )
-        if apart and can_split(hardware, like.kind if like else PYNQ):
+        if apart and hardware.cores > 1 and not (like and like.kind == "golden"):
             workers += core_workers(worker, loop)
         else:
             workers.append(worker)

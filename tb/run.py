@@ -30,7 +30,8 @@ BLOCK_BENCHES = (
     *("fetch", "queue", "load", "store", "reader", "arbiter", "watchdog", "buffers"),
     *("array", "alu", "epilogue", "compute", "control"),
 )
-PAIR_BENCH = "pair"
+PAIR_BENCHES = ("pair", "chain")
+"""They run two exports in one design, whatever the config."""
 
 _QUIET_AND_QUICK = {
     "COCOTB_LOG_LEVEL": "WARNING",
@@ -161,7 +162,7 @@ def tests_of(bench: str) -> list[str]:
 
 
 def _sources_of(bench: str, config: Config) -> list[Path]:
-    if bench == PAIR_BENCH:
+    if bench in PAIR_BENCHES:
         return pair_sources()
     return [blocks_verilog(config)] if bench in BLOCK_BENCHES else watched_sources(config)
 

@@ -23,7 +23,7 @@ from .run import (
     BLOCK_BENCHES,
     CORES_BENCH,
     DEFAULT_SEED,
-    PAIR_BENCH,
+    PAIR_BENCHES,
     TOP_BENCHES,
     Outcome,
     pattern_of,
@@ -31,7 +31,7 @@ from .run import (
     tests_of,
 )
 
-_BENCHES = (*TOP_BENCHES, CORES_BENCH, *BLOCK_BENCHES, PAIR_BENCH)
+_BENCHES = (*TOP_BENCHES, CORES_BENCH, *BLOCK_BENCHES, *PAIR_BENCHES)
 _WORKLOADS = ("matmul", "digits")
 _LOG_LINES = 60
 
@@ -51,7 +51,7 @@ def main(source: str, name: str, seed: int, waves: bool, out: Path) -> None:
     try:
         bench, pattern = select(name)
         config = Config.load(source)
-        for title, shown in (PAIR if bench == PAIR_BENCH else {source: config}).items():
+        for title, shown in (PAIR if bench in PAIR_BENCHES else {source: config}).items():
             cores = f"{shown.cores} cores, each a " * (shown.cores > 1)
             click.echo(
                 f"{printable(title)}: {cores}{shown.block_in}x{shown.block_out} array, "

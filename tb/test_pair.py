@@ -6,7 +6,6 @@ from configs import TINY
 from gemmate.flows.export import export
 from tb.pair_design import PAIR, pair_sources
 from tb.replay import RESULTS, require_passes
-from tb.run import PAIR_BENCH
 
 
 def test_they_share_no_file_and_no_module(tmp_path):
@@ -20,4 +19,4 @@ def test_they_share_no_file_and_no_module(tmp_path):
 
 
 def test_both_run_a_matmul():
-    require_passes(PAIR_BENCH, TINY, RESULTS / PAIR_BENCH)
+    require_passes("pair", TINY, RESULTS / "pair")

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +12,15 @@ from hypothesis import given, settings
 
 import gemmate
 from commands import files
-from configs import TINY, WIDE
+from configs import THREE_CORES, TINY, WIDE
 from gemmate.cli.bare import UsageError
 from gemmate.cli.group import dispatch
 from gemmate.compiler.pipeline import compile_pipeline
+from gemmate.devices.driver import Driver
 from gemmate.devices.golden import GoldenCore
+from gemmate.devices.verilator.build import harness_library
+from gemmate.devices.verilator.simulator import Simulator
+from gemmate.flows.chain.memory import Site, place
 from gemmate.frontends import formats
 from gemmate.graph import reference
 from gemmate.graph.halves import cuts, halves
@@ -183,6 +188,40 @@ def test_the_image_runs_each_slot_and_the_programs_compose(model, capsys):
         }
         expected = reference.run(graph, sample(graph.interface.inputs, slot))
         np.testing.assert_equal(graph.interface.finish(started, arrays), expected)
+
+
+def test_halves_of_several_cores_run_back_to_back_in_the_rtl():
+    """One top plays each in turn. A closing write must come after every core's stores."""
+    graph, inputs = stack(2)
+    pipeline = compile_pipeline(graph, THREE_CORES, THREE_CORES, after=graph.nodes[1].name)
+    programs = [pipeline.first.program, pipeline.second.program]
+    assert min(program.cores for program in programs) > 1
+    placed = place(programs, Site(base=BASE, second_control=CONTROL, slots=2))
+    dram = np.random.default_rng(0).integers(0, 256, CONTROL + 0x1000, np.uint8)
+    dram[BASE:][: len(placed.image)] = np.frombuffer(placed.image, np.uint8)
+    [(name, x)] = graph.interface.start(inputs).arrays.items()
+    for slot, values in zip(placed.slots, (x, ~x), strict=True):
+        dram[slot.tensors[name] :][: x.size] = values.ravel().view(np.uint8)
+        dram[slot.busy_address] = 1
+    expected = dram.copy()
+    with closing(Simulator(THREE_CORES, harness_library(THREE_CORES))) as simulator:
+        simulator.attach(dram)
+        driver = Driver(simulator, THREE_CORES)
+        simulator.write(REGISTERS["irq_enable"].offset, 0)  # Or it would cut each pause short.
+        jobs = [(half, slot) for half in (0, 1) for slot in placed.slots]
+        for half, slot in jobs:
+            driver.start(slot.descriptors[half])
+        for half, slot in jobs:
+            at = slot.busy_address if half else CONTROL + REGISTERS["job"].offset
+            GoldenCore(THREE_CORES).run(expected, slot.descriptors[half])
+            for _ in range(100_000):
+                if (dram[at:][:4] == expected[at:][:4]).all():
+                    break
+                simulator.pause(1)
+            np.testing.assert_array_equal(dram, expected)
+    [(name, y)] = reference.run(graph, inputs).items()
+    found = dram[placed.slots[0].tensors[name] :][: y.size].view(np.int8)
+    np.testing.assert_array_equal(graph.outputs[name].from_device(found), y)
 
 
 def test_the_header_has_the_jsons_values(model, compile_cxx):

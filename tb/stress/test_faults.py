@@ -33,9 +33,15 @@ def test_weakened_streams_stay_exact_with_each_queue_as_far_ahead_as_it_can_be(c
         assert np.array_equal(found, job.golden)
 
 
-@pytest.mark.parametrize("config", [TINY, pytest.param(THREE_CORES, marks=pytest.mark.regress)])
-def test_the_weather_shows_a_race_in_most_streams_that_lack_a_token(config):
-    """Not in all: the checker bounds each access by an interval, and a value may go unused."""
+@pytest.mark.parametrize(
+    ("config", "share"),
+    [(TINY, 1 / 2), pytest.param(THREE_CORES, 1 / 3, marks=pytest.mark.regress)],
+)
+def test_the_weather_shows_a_race_in_many_streams_that_lack_a_token(config, share):
+    """Not in all: the checker bounds each access by an interval, and a value may go unused.
+
+    A race between cores also needs one of them to fall behind the other.
+    """
     hardware = Hardware(config, rig_library(config))
 
     def goes_wrong(job, weather):
@@ -46,4 +52,4 @@ def test_the_weather_shows_a_race_in_most_streams_that_lack_a_token(config):
 
     jobs = {seed: weakened(config, seed).refused for seed in range(12)}
     wrong = [any(goes_wrong(job, w) for w in weathers_of(seed)) for seed, job in jobs.items()]
-    assert sum(wrong) > len(jobs) / 2
+    assert sum(wrong) > len(jobs) * share

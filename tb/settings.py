@@ -26,7 +26,7 @@ class Figures:
 
 
 def environment(config: Config, figures: Path) -> dict[str, str]:
-    return {_CONFIG: json.dumps(config_to_dict(config)), _FIGURES: str(figures)}
+    return {_CONFIG: json.dumps(config_to_dict(config)), _FIGURES: str(figures.absolute())}
 
 
 def simulated_config() -> Config:

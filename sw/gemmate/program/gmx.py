@@ -104,6 +104,7 @@ def _image(members: dict[str, bytes]) -> Image:
     ]
     check_ports(ports)
     scratch_bytes = integer("scratch_bytes", manifest["scratch_bytes"], (0, MAX_REGION_BYTES))
+    mode = manifest.get("mode")
     image = Image(
         config=config,
         fingerprint=integer("fingerprint", manifest["fingerprint"]),
@@ -115,7 +116,7 @@ def _image(members: dict[str, bytes]) -> Image:
         layers=tuple(map(_layer, manifest["layers"])),
         labels=labels_from_json(manifest.get("labels", ())),
         robust=bool(manifest.get("robust")),
-        mode=manifest.get("mode") and choice("mode", manifest["mode"], {x: x for x in MODES}),
+        mode=None if mode is None else choice("mode", mode, {x: x for x in MODES}),
         graph=_graph(members) if _GRAPH in members else None,
     )
     if image.fingerprint == fingerprint(config):

@@ -1,5 +1,7 @@
 """The compiler, on several cores."""
 
+import json
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +13,16 @@ import gemmate
 from compiled import SMALLEST, ULTRA96, check, check_forced, kinds
 from configs import THREE_CORES
 from gemmate.compiler.matmul import compile_matmul
-from gemmate.compiler.network import compile_graph
+from gemmate.compiler.network import compile_graph, emit_plan, plan_graph
+from gemmate.compiler.team import Team, one_of
 from gemmate.compiler.tiling import Loop
 from gemmate.flows.bench import networks
-from gemmate.program import gmx
+from gemmate.program import gmx, overwrites
+from gemmate.program.archive import read_members, write_members
 from gemmate.program.program import MODES, image_of
 from gemmate_hw.spec.arithmetic import Reduce
-from gemmate_hw.spec.isa import Wait
+from gemmate_hw.spec.geometry import Buffer
+from gemmate_hw.spec.isa import Opcode, Pattern, Transfer, Wait
 from random_graphs import GraphMaker, configs, graphs
 from random_movements import random_movements
 
@@ -124,6 +129,85 @@ def test_a_matmul_takes_every_core(shapes):
     assert compile_matmul(a, b, THREE_CORES).program.cores == 3
     with gemmate.open_device("verilator", THREE_CORES) as device:
         np.testing.assert_array_equal(device.matmul(a, b), a.astype(int) @ b)
+
+
+def test_a_stack_that_cores_share_takes_no_more_instructions():
+    a, b = np.ones((6, 90, 64), np.int8), np.ones((6, 64, 4), np.int8)
+    one, three = (compile_matmul(a, b, x).program for x in (one_of(THREE_CORES, 3), THREE_CORES))
+    assert three.cores == 3 and len(image_of(three).tasks) == len(image_of(one).tasks)
+
+
+def speedup(graph, config, mode):
+    one, several = (compile_graph(graph, x, mode=mode) for x in (replace(config, cores=1), config))
+    return gemmate.predict(one).cycles / gemmate.predict(several).cycles
+
+
+@pytest.mark.parametrize(("side", "channels", "groups"), [(24, 32, 1), (7, 128, 1), (24, 64, 4)])
+def test_cores_do_not_take_turns_at_the_parts_of_a_concatenation(side, channels, groups):
+    maker = GraphMaker()
+    parts = [maker.input((1, side, side, channels))]
+    for _ in range(3):
+        parts.append(maker.conv(parts[-1], channels, (3, 3), groups=groups, **PADS))
+    graph = maker.graph(maker.concat(parts[1:], 3))
+    check(graph, maker.inputs, FOUR_CORES)
+    assert speedup(graph, FOUR_CORES, "together") > 2.3
+
+
+def test_apart_a_layer_with_no_axis_of_images_is_shared_too():
+    maker = GraphMaker()
+    graph = maker.graph(maker.transpose(maker.transpose(maker.input((3, 12, 12, 8)))))
+    check(graph, maker.inputs, THREE_CORES, mode="apart")
+    assert speedup(graph, THREE_CORES, "apart") > 1.8
+
+
+def test_half_the_cores_take_a_job_for_which_the_memory_cannot_feed_all():
+    graph, config = networks.convolution(16, 16, 64, 3, 1), replace(ULTRA96, cores=4)
+    program = compile_graph(graph, config)
+    on_all = emit_plan(graph, plan_graph(graph, config, team=Team(4, "together")))
+    assert program.cores == 2
+    assert gemmate.predict(program).cycles < gemmate.predict(on_all).cycles
+
+
+@pytest.mark.parametrize("limit", ["MAX_MAP_UNITS", "MAX_MAPPED_UNITS"])
+def test_stores_past_a_limit_of_the_map_are_ordered_by_their_spans(monkeypatch, limit):
+    graph = networks.convolution(2, 64, 48, 1, 1)
+    assert waits_for_others(compile_graph(graph, THREE_CORES, mode="together")) == 0
+    monkeypatch.setattr(overwrites, limit, 1)
+    assert waits_for_others(compile_graph(graph, THREE_CORES, mode="together")) == 2
+
+
+def test_huge_stores_are_ordered_in_little_memory():
+    tracemalloc.start()
+    store = Transfer(
+        opcode=Opcode.STORE,
+        buffer=Buffer.OUTPUT,
+        length=1023,
+        counts=(1, 1 << 10, 1 << 10),
+        local=Pattern(0, (0, 0, 0)),
+        remote=Pattern(0, (0, 1 << 20, 1 << 10)),
+    )
+    found = overwrites.overwrites([replace(store, core=at % 3) for at in range(300)])
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sorted(found[299]) == [297, 298] and peak_bytes < 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("mode", x) for x in ("both", "", 0, [])),
+        *(("turns", x) for x in ([], 7, [[0]], [[3, 4]], [[0, 4]], [[0, -4]], [["0", 4]])),
+        *(("labels", [["x", 0, 0, 1, [1], 0, *core]]) for core in ([4], [1, 1])),
+    ],
+)
+def test_a_corrupt_file_is_refused(tmp_path, key, value):
+    path = tmp_path / "a.gmx"
+    compile_graph(networks.convolution(12, 4, 4, 3, 1), THREE_CORES, mode="together").save(path)
+    members = read_members(path)
+    manifest = json.loads(members["program.json"]) | {key: value}
+    write_members(path, members | {"program.json": json.dumps(manifest).encode()})
+    with pytest.raises(gemmate.GemmateError, match=r"a\.gmx: "):
+        gemmate.load(path)
 
 
 @pytest.mark.parametrize("mode", MODES)

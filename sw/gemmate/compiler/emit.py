@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from gemmate.program.assembler import Assembler, placed_tile, strided
@@ -47,16 +48,30 @@ def emit_layers(
     """Layers or shares that cores may run at once, each with dense arrays in DRAM, of any shape.
 
     A core keeps the scratch that it spills to, or the next would wait for it to be done there.
+
+    A load waits for every earlier store within its span. So the shares of a layer that is
+    ``in_place`` are emitted in step, or each core would wait for the whole share before its own.
     """
     spare: list[_Spare] = [defaultdict(list) for _ in buffers]
-    for plan, storages in plans:
+
+    def steps(plan: LayerPlan, storages: Mapping[str, Handle]) -> Iterator[None]:
         graph, own = operations(plan.layer.work, plan.candidate), buffers[plan.core]
         slots = dict.fromkeys(slot for operation in graph for slot in operation.slots.values())
         addresses = own.place(plan.candidate.spaces, slots)
         with asm.core(plan.core):
             emitter = _Emitter(asm, config, own, plan, addresses, storages, spare[plan.core])
-            for operation in stream_order(config, plan.candidate, graph):
+        for operation in stream_order(config, plan.candidate, graph):
+            with asm.core(plan.core):
                 emitter.emit(operation)
+            yield
+
+    shares = []
+    for plan, storages in plans:
+        shares.append(steps(plan, storages))
+        if not (plan.layer.in_place and plan.core + 1 < len(plan.split)):
+            for _ in zip_longest(*shares):
+                pass
+            shares.clear()
     for handle in (x for kept in spare for handles in kept.values() for x in handles):
         asm.free(handle)
 

@@ -88,6 +88,11 @@ class Layer:
         places = self.source, self.result, self.residual, self.weights
         return [place.storage for place in places if isinstance(place, Place)]
 
+    @property
+    def in_place(self) -> bool:
+        """Whether it reads one part of a storage and writes another, as in a concatenation."""
+        return self.storages.count(self.result.storage) > 1
+
 
 def can_pool(work: Work) -> bool:
     """Whether it is a lane-wise window that can take a convolution's output on chip."""

@@ -95,13 +95,17 @@ def _compile(a: Array, b: Array, config: Config) -> Matmul:
     def within_limit(plans: Sequence[LayerPlan]) -> LayerPlan:
         return min(plans, key=lambda x: count * x.candidate.instructions > MAX_STREAM_INSTRUCTIONS)
 
-    plans = plan_layers([layer], config, choose=within_limit, team=Team(config.cores, TOGETHER))
+    # Products are dealt out whole, but for the last few, which the cores share.
+    dealt, team = count - count % config.cores, Team(config.cores, TOGETHER)
+    whole = plan_layers([layer] * (dealt > 0), one_of(config, team.cores), choose=within_limit)
+    shares = plan_layers([layer] * (dealt < count), config, choose=within_limit, team=team)
     source = asm.input("a", a.shape, elements.activation)
     result = asm.output("c", (count, rows, channels), elements.sum)
 
     def products() -> Iterator[tuple[LayerPlan, dict[str, Handle]]]:
         """One that needs fewer cores than there are leaves the rest to the next."""
         for index, weights in enumerate(_shifted(b, b_level)):
+            plans = whole if index < dealt else shares
             for plan in plans:
                 own = plan.split[plan.core][3] if plan.split else range(channels)
                 one = replace(plan.layer, weights=weights[own.start : own.stop])
@@ -109,7 +113,8 @@ def _compile(a: Array, b: Array, config: Config) -> Matmul:
                 yield replace(plan, layer=one, core=core), {"a": source[index], "c": result[index]}
 
     with asm.layer(layer.name, layer.macs):
-        describe_layer(asm, layer.kind, str(plans[0]), plans[0].pruning)
+        first, *_ = whole or shares
+        describe_layer(asm, layer.kind, str(first), first.pruning)
         emit_layers(asm, config, [Buffers(config) for _ in range(config.cores)], products())
     inputs = {"a": _shifted(a, a_level).astype(elements.activation, order="C")}
     return Matmul(asm.build(), inputs, stacks, elements.sum)

@@ -28,7 +28,7 @@ from .team import Team
 
 MODEL_BITS = 8
 _MODE_MARGIN = 1.6
-"""A mode whose schedules take this many times the other's is not worth predicting."""
+"""A team whose schedules take this many times another's is not worth predicting."""
 
 
 class Plan(NamedTuple):
@@ -69,16 +69,29 @@ def compile_graph(
     """
     memory = resolve_memory(config.memory).contended() if robust else config.memory
     planned_for = replace(config, memory=memory)
-    teams = [Team.of(graph, config, each) for each in ([mode] if mode else (APART, TOGETHER))]
     plans = [
-        plan_graph(graph, planned_for, planner, team=team)._replace(config=config, robust=robust)
-        for team in (teams if config.cores > 1 else [Team()])
+        plan._replace(config=config, robust=robust)
+        for plan in _team_plans(graph, planned_for, planner, mode)
     ]
     bar = _MODE_MARGIN * min(plan.cycles for plan in plans)
     programs = [emit_plan(graph, plan) for plan in plans if plan.cycles <= bar]
     if len(programs) == 1:
         return programs[0]
     return min(programs, key=lambda program: predict(program, planned_for).cycles)
+
+
+def _team_plans(graph: Graph, config: Config, planner: str, mode: str | None) -> Iterator[Plan]:
+    """One for each team that may be the fastest."""
+    if config.cores == 1:
+        yield plan_graph(graph, config, planner)
+        return
+    for each in [mode] if mode else (APART, TOGETHER):
+        yield (plan := plan_graph(graph, config, planner, team=Team.of(graph, config, each)))
+        # Where the memory cannot feed them all, half the cores load less and may end sooner.
+        half, macs = config.cores // 2, sum(x.layer.macs for x in plan.layers)
+        kept_busy = macs / (plan.cycles * config.block_in * config.block_out or 1)
+        if each == TOGETHER and half > max(kept_busy, 1):
+            yield plan_graph(graph, config, planner, team=Team(half, each))
 
 
 def check_widths(config: Config) -> None:

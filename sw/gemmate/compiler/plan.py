@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from gemmate.program.program import APART, Pruning
+from gemmate.program.program import Pruning
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError
 
@@ -143,7 +143,7 @@ def _best_split(config: Config, team: Team, layer: Layer, planner: str) -> _Shar
         shares = list(filter(None, (share(layer, box) for box in boxes)))
         if len(shares) == len(boxes):
             ways[tuple(boxes)] = shares
-    if not ways or team.mode != APART:
+    if not ways or not team.by_images(layer):
         ways[()] = [layer]
 
     def estimate(shares: list[Layer]) -> float:

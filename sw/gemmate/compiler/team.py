@@ -10,7 +10,7 @@ from itertools import groupby, pairwise, product
 from typing import NamedTuple
 
 from gemmate.graph.model import Graph
-from gemmate.program.program import APART, MODES, TOGETHER
+from gemmate.program.program import APART, MODES
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.errors import GemmateError, brief
 from gemmate_hw.spec.geometry import Geometry
@@ -38,30 +38,37 @@ class Team(NamedTuple):
         batch = max((graph.tensors[name][0] for name in graph.inputs), default=1)
         return Team(min(config.cores, batch) if mode == APART else config.cores, mode)
 
+    def by_images(self, layer: Layer) -> bool:
+        """A copy, or a layer after a reshape, may have no axis that counts the batch's images."""
+        return self.mode == APART and layer.work.images >= self.cores
+
     def splits(self, config: Config, layer: Layer) -> Iterator[list[Box]]:
         """Each way to give two or more cores a part of the layer's outputs."""
         shape = layer.work.stored_shape
         units = 1, 1, 1, lanes_of(config, layer.work)
-        if self.mode == TOGETHER:
+        if self.by_images(layer):
+            grids = [{0: self.cores}]
+        else:
             pixels = next((axis for axis in (1, 2) if shape[axis] > 1), 1)
             grids = [
                 {pixels: count, 3: self.cores // count}
                 for count in range(1, self.cores + 1)
                 if self.cores % count == 0
             ]
-        else:
-            grids = [{0: self.cores}]
         for grid in grids:
             cuts = (_evenly(shape[axis], units[axis], grid.get(axis, 1)) for axis in range(4))
             if len(boxes := list(product(*cuts))) > 1:
                 yield boxes
 
     def deal(self, layers: Sequence[Layer]) -> dict[Layer, int]:
-        """A core for each layer of a node that has enough alike, such as a stack's products."""
+        """A core for each layer of a node that has enough alike, such as a stack's products.
+
+        Those ``in_place`` are left to be split, since dealt out they would wait for each other.
+        """
         homes: dict[Layer, int] = {}
         for _, group in groupby(layers, lambda layer: (layer.name, layer.work)):
             alike = list(group)
-            each = len(alike) // self.cores if self.cores > 1 else 0
+            each = len(alike) // self.cores if self.cores > 1 and not alike[0].in_place else 0
             homes |= {layer: at // each for at, layer in enumerate(alike[: each * self.cores])}
         return homes
 

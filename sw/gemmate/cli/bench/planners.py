@@ -63,7 +63,9 @@ def show(report: Report) -> None:
         kib = {buffer: config[f"{buffer}_kib"] for buffer in _BUFFERS}
         click.echo(
             f"{name}: {describe(config)}, {config['memory_ports']} ports of "
-            f"{config['bus_bits']} bits and {sum(kib.values())} KiB ("
+            f"{config['bus_bits']} bits and {sum(kib.values())} KiB"
+            + " a core" * (config["cores"] > 1)
+            + " ("
             + ", ".join(f"{buffer} {size}" for buffer, size in kib.items())
             + ")"
         )

@@ -6,6 +6,8 @@ import click
 
 from gemmate.devices.backend import Progress
 from gemmate.flows.bench import ports
+from gemmate.flows.measures import arrays_text
+from gemmate_hw.spec.config import config_from_dict
 
 from .cells import RUN_COLUMNS, Report, run_cells, table
 from .charts import Chart, Panel
@@ -47,4 +49,5 @@ def _memory(run: Report) -> str:
 
 
 def _hardware(report: Report) -> str:
-    return "a {block_in}x{block_out} array with {bus_bits}-bit ports".format(**report["config"])
+    config = config_from_dict(report["config"])
+    return f"{arrays_text(config)} with {config.bus_bits}-bit ports"

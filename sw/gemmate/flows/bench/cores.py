@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import count, product
 from typing import Any, NamedTuple
 
 from gemmate.compiler.network import check_widths, compile_graph
 from gemmate.devices.backend import Progress
-from gemmate.graph.model import Graph
+from gemmate.graph.model import Conv, Graph
 from gemmate.program.program import APART, MODES, TOGETHER, image_of
 from gemmate_hw.spec.config import Config, config_to_dict
 
 from .jobs import Job, network_job, simulate, simulate_at_once, with_error
 from .networks import batched, resnet18, vgg16
-from .steps import steps
 
 CORE_COUNTS = (2, 4)
 PRESETS = ("kv260", "zcu104")
-_DENSE_PREFIX = "fc"
 
 
 class Workload(NamedTuple):
@@ -39,33 +37,50 @@ def measure(
 ) -> dict[str, Any]:
     """Every count of cores has the config's array, ports and memory."""
     check_widths(config)
-    runs = (run for name in names for run in _scaling(config, name))
-    total = sum(1 + len(CORE_COUNTS) * len(WORKLOADS[name].modes) for name in names)
+    total = len(presets) + sum(1 + len(_teams(name)) for name in names)
+    done = count()
+
+    def begin() -> None:
+        progress(next(done), total)
+
     return {
         "config": config_to_dict(config),
-        "runs": [run for _, run in zip(steps(range(total), progress), runs, strict=True)],
-        "presets": [_preset(*pair) for pair in steps(presets.items(), progress)],
+        "runs": [run for name in names for run in _scaling(config, name, begin)],
+        "presets": [_preset(name, preset, begin) for name, preset in presets.items()],
     }
 
 
-def _scaling(config: Config, name: str) -> Iterator[dict[str, Any]]:
+def _teams(name: str) -> list[tuple[int, str]]:
+    return list(product(CORE_COUNTS, WORKLOADS[name].modes))
+
+
+def _scaling(config: Config, name: str, begin: Callable[[], None]) -> Iterator[dict[str, Any]]:
+    begin()
     graph = WORKLOADS[name].graph()
-    job = network_job(name, graph, replace(config, cores=1))
-    yield (alone := _run(job, None))
-    for cores, mode in product(CORE_COUNTS, WORKLOADS[name].modes):
+    job, dense = network_job(name, graph, replace(config, cores=1)), _dense_layers(graph)
+    yield (alone := _run(job, dense, None))
+    for cores, mode in _teams(name):
+        begin()
         program = compile_graph(graph, replace(config, cores=cores), mode=mode)
-        yield _run(replace(job, program=program), alone)
+        yield _run(replace(job, program=program), dense, alone)
 
 
-def _run(job: Job, alone: dict[str, Any] | None) -> dict[str, Any]:
+def _dense_layers(graph: Graph) -> set[str]:
+    """The convolutions that give one pixel."""
+    convolutions = (node for node in graph.nodes if isinstance(node, Conv))
+    return {node.name for node in convolutions if graph.tensors[node.output][1:3] == (1, 1)}
+
+
+def _run(job: Job, dense: set[str], alone: dict[str, Any] | None) -> dict[str, Any]:
     """Apart, cores that the job leaves free run it too, and speed-ups count all those jobs."""
     program, mode = job.program, image_of(job.program).mode
     jobs = program.config.cores if mode == APART and program.cores == 1 else 1
+    run: dict[str, Any]
     if jobs > 1:
         run = simulate_at_once(job, jobs) | {"predicted_cycles": None, "error": None}
     else:
         run = with_error(simulate(job))
-    convolutions = [x for x in run.pop("layers") if not x["name"].startswith(_DENSE_PREFIX)]
+    convolutions = [x for x in run.pop("layers") if x["name"] not in dense]
     cycles = sum(layer["cycles"] for layer in convolutions)
     share = sum(layer["macs"] for layer in convolutions) / run["macs"]
     run |= {
@@ -81,7 +96,8 @@ def _run(job: Job, alone: dict[str, Any] | None) -> dict[str, Any]:
     return run
 
 
-def _preset(name: str, config: Config) -> dict[str, Any]:
+def _preset(name: str, config: Config, begin: Callable[[], None]) -> dict[str, Any]:
+    begin()
     run = with_error(simulate(network_job(name, resnet18(), config)))
     del run["layers"]
     return run | {"config": config_to_dict(config)}

@@ -180,8 +180,8 @@ def test_cores(bench, monkeypatch):
     """Only `tiny` with one core and with three is at hand."""
 
     def network():
-        net = RandomLayers(12, 4)
-        net.dense("fc", net.conv("conv", INPUT, 12, 3), 24, activation=None)
+        net = RandomLayers(12, 16)
+        net.dense("fc", net.conv("conv", INPUT, 6, 3), 8, activation=None)
         return net.graph()
 
     def on_own_ports(graph, config, right=cores.compile_graph, **how):

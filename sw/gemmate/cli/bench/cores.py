@@ -34,7 +34,7 @@ def measure(request: Request, progress: Progress) -> Report:
 
 def show(report: Report) -> None:
     if report["runs"]:
-        figures = ["Convolutions", "Utilization", "Speed-up", "Dense", "All", "Speed-up ", "Error"]
+        figures = ["Convolutions", "Utilization", "Speed-up", "Dense", "All", "Overall", "Error"]
         table(["Network", "Cores"], figures, map(_row, report["runs"]))
         click.echo(f"Cycles simulated, bit-exact. {_hardware(report)}.")
         click.echo("Speed-ups are over one core. The error is the prediction's, for a job alone.")
@@ -89,7 +89,7 @@ def _row(run: Report) -> tuple[str, ...]:
 
 
 def _error(run: Report) -> str:
-    return "" if run["error"] is None else f"{run['error']:+.3%}"
+    return "" if run["error"] is None else f"{abs(run['error']):.3%}"
 
 
 def _hardware(report: Report) -> str:

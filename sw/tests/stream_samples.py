@@ -16,6 +16,7 @@ from gemmate.devices.layout import Layout
 from gemmate.program.checker import check_compute
 from gemmate.program.hazards import Dram, Space, Task
 from gemmate.program.program import Program
+from gemmate.program.turns import encode_turns
 from gemmate_hw.spec.arithmetic import AluOp, Array
 from gemmate_hw.spec.config import Config
 from gemmate_hw.spec.encoding import encoding_of
@@ -87,7 +88,7 @@ def using(task: Task, member: Member) -> Task:
     return replace(task, **{"opcode" if isinstance(member, Opcode) else "op": member})
 
 
-def serial(config: Config, tasks: Sequence[Task], regions: object) -> bytes:
+def serial(config: Config, tasks: Sequence[Task], regions: object) -> dict[str, object]:
     """Code in which each task waits for the one before, whatever they touch."""
     stream: list[Instruction] = [tasks[0]]
     counts: Counter[int] = Counter()
@@ -96,7 +97,7 @@ def serial(config: Config, tasks: Sequence[Task], regions: object) -> bytes:
         if task.queue is not before.queue:
             stream.append(Wait(queue=task.queue, other=before.queue, count=counts[before.queue]))
         stream.append(task)
-    return encoding_of(config).encode(stream)
+    return encode_turns(config, stream)
 
 
 def observed(config: Config, tasks: Sequence[Task]) -> tuple[Program, Array]:

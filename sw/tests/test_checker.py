@@ -168,7 +168,7 @@ def test_limits(task, field, last_legal, first_illegal, message):
     [
         ({"count": 2}, "waits for 2 instructions of the load queue, but 1 come before it"),
         ({"peer": 1}, "peer 1, which is no core of this job"),
-        ({"other": Stage.COMPUTE}, "another queue of core 0"),
+        ({"other": Stage.COMPUTE}, "it must wait for another queue"),
     ],
 )
 def test_a_token_must_point_back_to_another_queue(change, message):

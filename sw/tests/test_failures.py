@@ -136,7 +136,7 @@ COMPILE = "compile digits.onnx --config tiny -o digits.gmx"
 INTERRUPTIONS = {
     "import": (COMPILE, ON_IMPORT.format("click", "")),
     "a library's start": (COMPILE, ON_IMPORT.format("numpy", "ImportError('no C API') from None")),
-    "compile": (COMPILE, "from gemmate.compiler import network; network.emit_layer = interrupt"),
+    "compile": (COMPILE, "from gemmate.compiler import network; network.emit_layers = interrupt"),
     "write": (f"{RUN} --device golden -o y.npz", "os.fsync = interrupt"),
     "simulation": (
         f"{RUN} -o y.npz",

@@ -7,7 +7,7 @@ import pytest
 from amaranth.sim import Simulator
 
 from configs import TINY
-from gemmate.devices import golden
+from gemmate.devices import golden_job
 from gemmate.devices.backend import Fault
 from gemmate_hw.core.dispatch import Dispatcher
 from gemmate_hw.spec.encoding import MAX_INSTRUCTIONS, encoding_of
@@ -44,8 +44,8 @@ def test_the_hardware_faults_at_one_too_many():
     assert [(fault.cause, fault.index) for fault in faults] == [(Cause.ILLEGAL, 2)]
 
 
-@patch.object(golden, "MAX_INSTRUCTIONS", 1)
+@patch.object(golden_job, "MAX_INSTRUCTIONS", 1)
 def test_so_does_the_golden_device():
     with pytest.raises(Fault) as fault:
-        golden._decode(TINY, CODE)
+        golden_job._decode(TINY, CODE, 0, 0)
     assert fault.value.args == (Cause.ILLEGAL, Stage.FETCH, 2)

@@ -96,18 +96,20 @@ def test_the_controller_uses_every_core_and_allows_for_the_others(desk, monkeypa
     controller = Controller(desk.loop, desk.workers)
     controller.add(model := desk.model(program))
     monkeypatch.setattr(desk.workers[0]._device._link, "gauge", gauge := Slow(desk))
-    for _ in range(12):
-        controller.submit("model", X, deadline=None, priority=0, done=answers.append)
-    desk.until(lambda: len(answers) == 12)
-    assert all(isinstance(answer, Served) for answer in answers), answers
-    np.testing.assert_equal([x.outputs for x in answers], [golden(program, X)] * 12)
-    assert len({answer.worker for answer in answers}) == 3
+    # Two cores may take a whole wave while the third is still loading the model.
+    while len({answer.worker for answer in answers}) < 3:
+        assert len(answers) < 240
+        for _ in range(12):
+            controller.submit("model", X, deadline=None, priority=0, done=answers.append)
+        desk.until(lambda: not controller.snapshot().queued)
+        assert all(isinstance(answer, Served) for answer in answers), answers
+    np.testing.assert_equal([x.outputs for x in answers], [golden(program, X)] * len(answers))
     worst_s = desk.worker.profile(model).runs[1].worst_s
     spared_s = (worst_s - max(answer.cycles for answer in answers) / HZ) * gauge.slowness
     assert spared_s > 1000
     soon = desk.loop.time() + spared_s / 2
     controller.submit("model", X, deadline=soon, priority=0, done=answers.append)
-    assert answers[12].verdict.name == "DEADLINE"
+    assert answers[-1].verdict.name == "DEADLINE"
 
 
 class Slow:

@@ -56,7 +56,7 @@ def test_names_are_plain_and_follow_the_hierarchy(verilog):
 
 def test_signals_fields_and_states_keep_their_names(verilog):
     modules = modules_of(verilog)
-    assert re.search(r"reg \[63:0\] cycles\b", modules["gemmate_control"])
+    assert re.search(r"reg \[31:0\] load_busy_cycles\b", modules["gemmate_control"])
     assert re.search(r"\bcore_fault_cause\b", modules["gemmate_control"])
     assert re.search(r"// 0 idle, .*\n  reg \S+ fsm_state", modules["gemmate_control"])
     assert re.search(r"\.bus_awvalid\(s_axi_control_awvalid\)", modules["gemmate"])

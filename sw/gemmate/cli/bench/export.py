@@ -19,11 +19,12 @@ def show(report: Report) -> None:
     rows = [
         (
             run["array"],
+            str(report["config"]["cores"]),
             str(run["runs"]),
             *(f"{run[key]:.1f}" for key in ("seconds", "cpu_seconds")),
             f"{run['verilog_bytes'] / 1024:,.0f}",
         )
         for run in report["exports"]
     ]
-    table(["Array"], ["Runs", "Seconds", "CPU seconds", "Verilog, KiB"], rows)
+    table(["Array"], ["Cores", "Runs", "Seconds", "CPU seconds", "Verilog, KiB"], rows)
     click.echo("Times are medians of the whole `gemmate export` command, from an empty cache.")

@@ -69,7 +69,7 @@ def end_as_on_golden(
             bench.recover(job, job.golden)
         elif defined:
             bench.check_exact(job)
-    assert seen == causes
+    assert seen == causes, f"the jobs end with {seen}"
 
 
 def illegal_instructions(hardware: Hardware) -> None:

@@ -144,6 +144,7 @@ def place(
         size, align = parts[name]
         start = end + int(rng.integers(_GUARD_BYTES))
         offsets[name] = range(start := start + -start % align, end := start + size)
+    end = max(end, start + 1)  # Even an empty part must start inside the address space.
     size = end + -end % AXI_PAGE_BYTES
     base = _base(config, size, rng) if base is None else base
     spans = {name: range(base + at.start, base + at.stop) for name, at in offsets.items()}

@@ -15,9 +15,11 @@ UNREACHABLE = {
         "a restart of the outermost loop, whose end is the instruction's"
     ),
     ("_control", r"port\d_(read|write)_beats"): "the counter of a direction that no stage uses",
-    ("_control", r"if \((joins|loan_lent)|^ {6}(loan_lent|core_(job|reset|halt)) <=|qos <= 1'h0"): (
-        "a loan, and no core can borrow the first"
-    ),
+    (
+        "_control",
+        r"if \((joins|loan_lent)|loan_lent \?|^ {6}(loan_lent|core_(job|reset|halt)) <="
+        r"|qos <= 1'h0",
+    ): "a loan, and no core can borrow the first",
     ("_walker", r"s2_run_buffer == "): "the size of a foreign buffer, which fetch refuses first",
     ("_fetch", r"fault\[3:0\] = .* : 4'h0;"): "no cause, under the test that there is one",
     ("_reader0", r"previous == 1'h0"): "the turn of a second client, where there is only one",

@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmate_hw.axi.signatures import Response
 from gemmate_hw.spec.bitfields import WORD_BITS, WORD_BYTES
-from gemmate_hw.spec.registers import BANK_BYTES, CONTROL_ADDRESS_BITS, REGISTERS, Access
+from gemmate_hw.spec.registers import BANK_BYTES, CONTROL_ADDRESS_BITS, QOS_BITS, REGISTERS, Access
 
 from .bench import Hardware
 from .errand import errand_job
@@ -32,4 +32,7 @@ def every_control_address(hardware: Hardware) -> None:
             assert bench.rig.access(offset, value, strobes)[0] is Response.SLVERR
             assert bench.rig.access(offset, value, 0)[0] is Response.OKAY
         assert {place: bench.read(*place) for place in readable} == before
+        for value in (int(rng.integers(1, 1 << QOS_BITS)), before["qos", 0]):
+            assert bench.rig.access(REGISTERS["qos"].offset, value, 0xF)[0] is Response.OKAY
+            assert bench.read("qos") == value
         bench.run_exactly(job)

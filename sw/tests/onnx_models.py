@@ -10,6 +10,7 @@
 Each layer's range is calibrated on ``model.inputs``, so that results fill their 8 bits.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 from itertools import count
@@ -20,6 +21,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from gemmate.frontends import onnx as frontend
+from gemmate.frontends.onnx.unsigned import make_weights_unsigned
 from gemmate.graph import reference
 from gemmate.graph.rules import check_graph
 
@@ -54,7 +56,9 @@ def run_onnxruntime(model, inputs, *, fused=True):
     options.log_severity_level = 3
     if not fused:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    proto = copy.deepcopy(proto)
+    make_weights_unsigned(proto.graph)  # The entry does that only for fused, constant weights.
+    source = proto.SerializeToString()
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     arrays = {name: np.asarray(values) for name, values in inputs.items()}
     names = [output.name for output in session.get_outputs()]

@@ -68,7 +68,7 @@ def test_weights_and_scales_that_are_inputs(tmp_path):
     gemmate.compile(path, TINY, constants=constants).save(tmp_path / "model.gmx")
     program = gemmate.load(tmp_path / "model.gmx")
     assert list(program.inputs) == ["x"]
-    expected = run_onnxruntime(path, inputs | {k: np.asarray(v) for k, v in constants.items()})
+    expected = run_onnxruntime(path, inputs | constants, fused=False)  # Fused, x86 may saturate.
     with gemmate.open_device("golden", TINY) as device:
         for given in (inputs, inputs | constants):
             np.testing.assert_equal(device.run(program, given).outputs, expected)

@@ -16,6 +16,7 @@ from gemmate_hw.spec.errors import GemmateError
 
 from ..builder import Runtime, Tap
 from .files import portable
+from .unsigned import make_weights_unsigned
 
 _FATAL = 4
 """The least severe message that a session prints. An error comes as an exception anyway."""
@@ -35,12 +36,13 @@ def runtime_of(model: onnx.ModelProto, folder: Path, taps: Sequence[Tap]) -> Run
                 tapped.graph.output.append(
                     onnx.helper.make_tensor_value_info(tap.source, code, None)
                 )
-        # Without the entry, kernels saturate on x86 processors that lack VNNI. With it, a model
-        # of int8 QOperators does not load; that one is exact without it.
+        make_weights_unsigned(tapped.graph)
+        # Without the first entry, fused kernels saturate on x86 processors that lack VNNI. With it,
+        # int8 QOperators and shared weights do not load there, so those models are not fused.
         if not any(map(_is_fused_wrongly, tapped.graph.node)):
-            for entries in ({"session.x64quantprecision": "1"}, {}):
+            for entry in ("session.x64quantprecision", "session.disable_quant_qdq"):
                 with suppress(GemmateError):
-                    return open_session(tapped, entries)
+                    return open_session(tapped, {entry: "1"})
         return open_session(tapped, {}, "DISABLE_ALL")
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
